@@ -1,0 +1,1 @@
+"""Windtunnel: which training speed-ups pay, and what they cost in accuracy."""

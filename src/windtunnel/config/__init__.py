@@ -1,0 +1,1 @@
+"""Parameters, configs and the messages for getting them wrong."""

@@ -1,0 +1,100 @@
+"""What the ranks report about a trial. Unknown is None, never 0."""
+
+from typing import Literal
+
+from windtunnel.config.resolved import Frozen
+
+Status = Literal["ok", "diverged", "out_of_memory", "unsupported", "failed"]
+
+
+class Epoch(Frozen):
+    epoch: int  # from 1
+    samples_seen: int  # so far, by all ranks
+    train_loss: float | None  # None when not finite
+    train_accuracy: float
+    eval_loss: float | None
+    accuracy: float
+    seconds: float  # of training in this epoch
+    eval_seconds: float
+    elapsed: float  # from launch to the end of this epoch's evaluation
+    lr: float  # of the epoch's last step
+    loss_scale: float | None = None  # fp16 only
+    skipped_steps: int = 0  # so far
+    energy_joules: float | None = None  # from launch to `elapsed`
+
+
+class StepDown(Frozen):
+    """A switch that `auto` turned on and the model could not take."""
+
+    key: str
+    reason: str
+
+
+class AmpDiagnostics(Frozen):
+    """The final weights on one evaluation batch, in float32 and in mixed precision."""
+
+    quantisation_error: float | None  # mean |w - Q(w)| over the weights
+    loss_ratio: float | None  # float32 loss over mixed-precision loss
+
+
+class Observed(Frozen):
+    """What really ran, read back from PyTorch. Counts are the first rank's, without warm-up."""
+
+    device: str  # the card's name, or "cpu"
+    processes: int
+    backend: str | None  # "nccl" or "gloo"
+    threads: int
+    parameters: int
+    dtypes: tuple[str, ...]  # of the convolutions' and linear layers' outputs
+    tf32_convolutions: bool | None  # None on a CPU
+    tf32_matmul: bool | None
+    cudnn_benchmark: bool
+    channels_last: bool
+    data_on_device: bool
+    num_workers: int
+    host_batches: int  # training batches that came from the host's loader
+    pinned_batches: int
+    fused_optimizer: bool
+    compiled: bool
+    graph_breaks: int | None
+    recompiles: int | None
+    cuda_graph: bool
+    optimizer_in_graph: bool
+    graph_replays: int  # steps that ran as a replay
+    effective_batch: int
+    passes: int  # forward and backward
+    skipped_steps: int  # by fp16's loss scaler
+    step_downs: tuple[StepDown, ...] = ()
+    amp: AmpDiagnostics | None = None
+
+
+class Kernel(Frozen):
+    name: str
+    calls: float  # per step
+    seconds: float  # per step
+
+
+class StepSplit(Frozen):
+    """Seconds of one step, adding up to its unprofiled time. A CPU has no copies or launch gaps."""
+
+    data_wait: float
+    copies: float | None
+    compute: float
+    communication: float
+    launch_gaps: float | None
+
+
+class StepProfile(Frozen):
+    """A short run of the first rank: timed without the profiler first, then traced with it."""
+
+    steps: int  # traced; the next three figures are totals over them
+    cpu_seconds: float
+    cuda_seconds: float | None
+    kernel_calls: int | None
+    peak_cpu_bytes: int | None  # the process's peak resident size
+    peak_gpu_bytes: int | None
+    step_seconds: float
+    split: StepSplit
+    top_kernels: tuple[Kernel, ...]  # operators, on a CPU
+    images_per_second: float
+    ceiling_images_per_second: float  # the same step on one batch that already lies on the device

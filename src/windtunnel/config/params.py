@@ -1,0 +1,146 @@
+"""The schema of params.yaml. A field's description says what it takes, and ends its error message."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from windtunnel.config.resolved import Amp, Augmentation, DataName, Frozen, OptimizerName, ScheduleName
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed")
+    return value
+
+
+def _amp(value: Any) -> Any:
+    """YAML 1.1 tools turn `off` and `on` into flags, and people type all of them."""
+    word = str(value).lower()
+    if word in ("true", "on", "yes"):
+        return "auto"
+    return "off" if word in ("false", "no") else word
+
+
+def _augment(value: Any) -> Any:
+    if value is None or value is False or value == "none":
+        return ()
+    return (value,) if isinstance(value, str) and value != "auto" else value
+
+
+def _label(value: Any) -> Any:
+    if value is None or value is False:
+        return None
+    return value if isinstance(value, list | dict) else str(value)
+
+
+Auto = Literal["auto"]
+Number = BeforeValidator(_not_a_flag)
+Count = Annotated[int, Field(ge=1), Number]
+Whole = Annotated[int, Field(ge=0), Number]
+Positive = Annotated[float, Field(gt=0), Number]
+NotNegative = Annotated[float, Field(ge=0), Number]
+Share = Annotated[float, Field(gt=0, le=1), Number]
+BelowOne = Annotated[float, Field(ge=0, lt=1), Number]
+Switch = Annotated[bool | Auto, Field(description="true, false or auto")]
+Flag = Annotated[bool, Field(description="true or false")]
+COUNT = "a whole number from 1"
+
+
+class Section(Frozen):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class BaselineParams(Section):
+    batch_size: Count = Field(default=128, description=COUNT)
+
+
+class DataParams(Section):
+    name: DataName | Auto = Field(default="auto", description="auto, cifar10, cifar100, digits or synthetic")
+    path: str | None = Field(default=None, min_length=1, description="a file or folder, or null")
+    fraction: Share = Field(default=1.0, description="a number above 0, up to 1")
+    holdout: BelowOne = Field(default=0.0, description="a number from 0 to below 1")
+    image_size: Annotated[Count, Field(le=4096)] | None = Field(
+        default=None, description="a side in pixels from 1 to 4096, or null"
+    )
+    augment: Annotated[tuple[Augmentation, ...] | Auto, BeforeValidator(_augment)] = Field(
+        default="auto", description="auto, none, or a list of shift and flip"
+    )
+
+
+class ModelParams(Section):
+    name: str = Field(default="auto", description="auto, resnet18, tiny or file.py:function")
+    pretrained: Flag = False
+
+
+class TrainParams(Section):
+    epochs: Count = Field(default=10, description=COUNT)
+    batch_size: Count = Field(default=128, description=COUNT)
+    batch_scope: Literal["process", "total"] = Field(default="process", description="process or total")
+    accumulation: Count = Field(default=1, description=COUNT)
+    amp: Annotated[Amp | Auto, BeforeValidator(_amp)] = Field(
+        default="auto", description="auto, off, fp32, tf32, fp16 or bf16"
+    )
+    pin_memory: Switch = "auto"
+    num_workers: Annotated[Whole, Field(le=256)] | Auto = Field(
+        default="auto", description="a whole number from 0 to 256, or auto"
+    )
+    data_on_device: Switch = "auto"
+    channels_last: Switch = "auto"
+    cudnn_benchmark: Switch = "auto"
+    fused_optimizer: Switch = "auto"
+    compile: Switch = "auto"
+    compile_cache: Literal["cold", "warm"] = Field(default="cold", description="cold or warm")
+    cuda_graph: Switch = "auto"
+    activations: Literal["keep"] = Field(default="keep", description="keep")
+    deterministic: Flag = False
+
+
+class OptimParams(Section):
+    name: OptimizerName = Field(default="sgd", description="sgd, adam or adamw")
+    lr: Positive | Auto = Field(default="auto", description="a number above 0, or auto")
+    momentum: BelowOne = Field(default=0.9, description="a number from 0 to below 1")
+    nesterov: Flag = True
+    weight_decay: NotNegative = Field(default=5e-4, description="a number from 0")
+    schedule: ScheduleName = Field(default="one_cycle", description="one_cycle, cosine or constant")
+    clip: Positive | None = Field(default=None, description="a gradient norm above 0, or null")
+
+
+class LaunchParams(Section):
+    processes: Annotated[Count, Field(le=64)] | Auto = Field(
+        default="auto", description="a whole number from 1 to 64, or auto"
+    )
+    nodes: Annotated[Count, Field(le=1)] = Field(default=1, description="1: trials run on one machine")
+
+
+class MeasureParams(Section):
+    fresh: Annotated[str | None, BeforeValidator(_label)] = Field(
+        default=None, description="a word or number, or null"
+    )
+    budget_minutes: Positive = Field(default=30.0, description="a number above 0")
+    warm_up: Flag = True
+    profile: Flag = True
+
+
+class VerdictParams(Section):
+    margin: Share = Field(default=0.03, description="a fraction above 0, up to 1")
+    accuracy_loss: Share = Field(default=0.01, description="a fraction above 0, up to 1")
+    target_accuracy: Share | None = Field(default=None, description="a fraction above 0, up to 1, or null")
+    price_per_gpu_hour: NotNegative | None = Field(default=None, description="a number from 0, or null")
+
+
+class Params(Section):
+    study: str = Field(default="speedups", description="a name in studies/ or a path")
+    repeats: Annotated[Count, Field(le=1000)] | Auto = Field(
+        default=3, description="a whole number from 1 to 1000, or auto"
+    )
+    seed: Annotated[Whole, Field(lt=2**32)] = Field(
+        default=0, description="a whole number from 0 to 2^32 - 1"
+    )
+    baseline: BaselineParams = BaselineParams()
+    data: DataParams = DataParams()
+    model: ModelParams = ModelParams()
+    train: TrainParams = TrainParams()
+    optim: OptimParams = OptimParams()
+    launch: LaunchParams = LaunchParams()
+    measure: MeasureParams = MeasureParams()
+    verdict: VerdictParams = VerdictParams()

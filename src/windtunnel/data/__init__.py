@@ -1,0 +1,1 @@
+"""Sources, the stored array format, and the feeds that turn it into batches."""

@@ -1,0 +1,1 @@
+"""Plain modules and their builders. They know nothing of speed switches."""

@@ -1,0 +1,1 @@
+"""Tables, figures and pages, as a view of the results."""

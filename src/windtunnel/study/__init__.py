@@ -1,0 +1,1 @@
+"""Planning, launching, storing and judging trials."""

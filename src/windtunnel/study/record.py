@@ -1,0 +1,86 @@
+"""The stored records: a trial and a profile. Unknown is None, never 0."""
+
+from typing import Literal
+
+from windtunnel.config.machine import Machine
+from windtunnel.config.outcome import Epoch, Observed, Status, StepProfile
+from windtunnel.config.resolved import Config, Frozen
+
+Noise = Literal["gpu_shared", "thermal_throttling", "busy_host"]
+Bottleneck = Literal["data", "copies", "compute", "communication", "launch"]
+
+
+class Seconds(Frozen):
+    total: float  # from launch to exit: setup + train + eval + finish
+    setup: float | None = None  # from launch to the first timed step: imports, data, warm-up, compilation
+    train: float | None = None
+    eval: float | None = None
+    finish: float | None = None  # the rest: bookkeeping between epochs, saving the weights, exiting
+    compile: float | None = None  # the part of setup spent in torch.compile
+
+
+class GpuUse(Frozen):
+    """NVML's view of the trial's cards. Means are over training and evaluation, without set-up."""
+
+    memory_bytes: int | None  # the fullest card's peak, with the CUDA context
+    memory_percent: float | None
+    utilization_percent: float | None
+    power_watts: float | None  # summed over the cards
+
+
+class Origin(Frozen):
+    """When and from what a record was measured. None of it decides whether it is reused."""
+
+    started: str  # ISO 8601, UTC
+    sitting: str  # shared by the records that one command measured, which were therefore interleaved
+    study: str
+    overrides: dict[str, str]  # the variant's `Variant.changes`
+    fresh: str | None = None  # the value of measure.fresh
+    git_commit: str | None = None
+    dvc_experiment: str | None = None
+
+
+class Record(Frozen):
+    format: Literal[1] = 1
+    id: str  # the key's hash, a dash and the measurement number: its folder in the store
+    status: Status
+    error: str | None = None  # cause and remedy, unless the status is ok
+    variant: str
+    config: Config
+    machine: Machine
+    data_digest: str
+    code_digest: str
+    origin: Origin
+
+
+class Trial(Record):
+    seed: int
+    observed: Observed | None = None
+    accuracy: float | None = None
+    macro_f1: float | None = None
+    eval_samples: int | None = None
+    samples_seen: int | None = None
+    optimizer_steps: int | None = None  # with those that fp16 skipped
+    images_per_second: float | None = None  # steady: samples_seen / seconds.train
+    seconds: Seconds
+    peak_gpu_bytes: int | None = None  # the fullest rank's, after warm-up, with CUDA graphs' pools
+    energy_joules: float | None = None  # of its cards, from launch to exit
+    gpu: GpuUse | None = None
+    noise: tuple[Noise, ...] = ()
+    epochs: tuple[Epoch, ...] = ()
+    weights_sha256: str | None = None
+
+
+class Diagnosis(Frozen):
+    bottleneck: Bottleneck
+    explanation: str  # one sentence
+    try_next: str | None  # KEY=VALUE, as `-S` takes it
+    flops_per_second: float | None
+    peak_share: float | None  # of the card's dense peak in the precision used; None for an unlisted card
+    ceiling_share: float
+
+
+class Profile(Record):
+    step: StepProfile | None = None
+    diagnosis: Diagnosis | None = None
+    trace: str | None = None  # in a results folder: the Perfetto trace's path under it

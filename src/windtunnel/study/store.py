@@ -1,0 +1,73 @@
+"""The store: one folder per record, which appears whole and is never overwritten."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from pydantic import ValidationError
+
+from windtunnel.config.files import write_atomically
+from windtunnel.config.machine import Machine
+from windtunnel.config.project import Project
+from windtunnel.study.plan import Variant
+from windtunnel.study.record import Profile, Record, Trial
+
+log = logging.getLogger(__name__)
+R = TypeVar("R", bound=Record)
+
+
+def record_key(variant: Variant, seed: int | None, data_digest: str, machine: Machine) -> str:
+    """A hash of all that decides a measurement. The data counts by content, wherever it was read from."""
+    config = variant.config.model_dump(mode="json", exclude={"data": {"path"}})
+    parts = [variant.name, config, seed, variant.code_digest, data_digest, machine.model_dump(mode="json")]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+class Shelf(Generic[R]):
+    """The records of one kind. A record's folder also holds its log, and its weights or trace."""
+
+    def __init__(self, root: Path, kind: type[R], filename: str) -> None:
+        self.root, self.kind, self.filename = root, kind, filename
+
+    def folder(self, record_id: str) -> Path:
+        return self.root / record_id
+
+    def next_id(self, key: str) -> str:
+        """Call with the store's lock held."""
+        return f"{key}-{self._count(key) + 1}"
+
+    def add(self, record: R, files: Path) -> None:
+        """Move the folder `files`, on the store's file system, into the store with the record in it."""
+        write_atomically(files / self.filename, record.model_dump_json(indent=1))
+        self.root.mkdir(parents=True, exist_ok=True)
+        files.rename(self.folder(record.id))
+
+    def measurements(self, key: str) -> Iterator[R]:
+        """Newest first."""
+        return self._read(self.folder(f"{key}-{number}") for number in range(self._count(key), 0, -1))
+
+    def all(self) -> Iterator[R]:
+        return self._read(iter(sorted(self.root.glob("*-*"))))
+
+    def _count(self, key: str) -> int:
+        count = 0
+        while self.folder(f"{key}-{count + 1}").exists():
+            count += 1
+        return count
+
+    def _read(self, folders: Iterator[Path]) -> Iterator[R]:
+        for folder in folders:
+            try:
+                yield self.kind.model_validate_json((folder / self.filename).read_bytes())
+            except (OSError, ValidationError):
+                log.warning("%s is damaged or from a later release: it is left alone and not used.", folder)
+
+
+class Store:
+    def __init__(self, project: Project) -> None:
+        self.root = project.state / "store"
+        self.trials = Shelf(self.root / "trials", Trial, "trial.json")
+        self.profiles = Shelf(self.root / "profiles", Profile, "profile.json")

@@ -1,0 +1,1 @@
+"""What runs inside a rank: the step, the loop and one module per speed switch."""

@@ -1,0 +1,75 @@
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from windtunnel.config.project import Project
+
+ROOT = Path(__file__).parents[1]
+SHEETS = Path(os.environ.get("WINDTUNNEL_TEST_CIFAR", ROOT.parent / "shared" / "cifar"))
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+# A user's own server or experiment must not receive the tests' runs.
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "DVC_ROOT", "DVC_EXP_NAME"):
+    os.environ.pop(name, None)
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DVC_NO_ANALYTICS": "1"}
+
+
+def missing(what):
+    """CI must have everything; elsewhere the test is skipped."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+@cache
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_cifar(tmp_path_factory):
+    """Returns a function that unpacks a slice of real CIFAR in a layout, once, and gives its folder."""
+    if not (SHEETS / "sheets.py").exists():
+        missing("real CIFAR sheets: see WINDTUNNEL_TEST_CIFAR in docs/development.md")
+
+    @cache
+    def unpack(sheets="cifar10", layout="python", train=500, test=100):
+        out = tmp_path_factory.mktemp("cifar")
+        options = ["--layout", layout, "--train", str(train), "--test", str(test)]
+        subprocess.run(
+            [sys.executable, SHEETS / "sheets.py", "unpack", SHEETS / sheets, out, *options], check=True
+        )
+        return out
+
+    return unpack
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if path is None:
+        missing("Chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+        yield chromium
+        chromium.close()
