@@ -1,4 +1,4 @@
-"""A plan: a study with every `auto` resolved. It holds no absolute path and no date, so DVC can cache on it."""
+"""A study with every `auto` resolved. It holds no absolute path and no date, so DVC can cache on it."""
 
 from typing import Literal
 
