@@ -1,0 +1,1 @@
+"""From trial records to verdicts. docs/statistics.md gives the method."""

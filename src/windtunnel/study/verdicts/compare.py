@@ -1,0 +1,153 @@
+"""Verdicts with their bounds and their reasons."""
+
+from collections import Counter
+from statistics import fmean
+
+from windtunnel.study.verdicts.decide import (
+    ROUNDING,
+    Paired,
+    Rounds,
+    accuracy_verdict,
+    alpha_at,
+    more_rounds,
+    time_tail,
+    time_verdict,
+)
+from windtunnel.study.verdicts.intervals import Differences
+from windtunnel.study.verdicts.summary import (
+    Comparison,
+    Interval,
+    Means,
+    MeanSeconds,
+    Note,
+    Rules,
+    Summary,
+    VariantSummary,
+)
+
+TOO_FEW = ("No round was finished by both.", "One pair of trials gives no interval: run 3 rounds or more.")
+ENDINGS = {"out_of_memory": "ran out of memory", "unsupported": "could not run here"}
+
+
+def judge_runs(table: dict[str, Rounds], reference: str, rules: Rules) -> Summary:
+    """Every variant against the reference."""
+    comparisons = sum(bool(rounds) for name, rounds in table.items() if name != reference)
+    variants = [_variant(table, name, reference, rules, comparisons) for name in table]
+    winners = [v for v in variants if (v.time_verdict, v.accuracy_verdict) == ("faster", "kept")]
+    best = max(winners, key=lambda variant: variant.speedup.estimate or 0.0).name if winners else None
+    return Summary(
+        reference=reference, variants=tuple(variants), best=best, rules=rules, comparisons=comparisons
+    )
+
+
+def compare(name: str, against: str, paired: Paired, rules: Rules, comparisons: int) -> Comparison:
+    gains, changes = paired.gains, paired.changes
+    more_for_accuracy = more_rounds(changes, lambda sample: accuracy_verdict(sample, rules))
+    itself = "It is the reference." if name == against else None
+    return Comparison(
+        name=name,
+        against=against,
+        pairs=gains.count,
+        speedup=gains.ratio(),
+        accuracy_change=changes.interval(),
+        time_verdict=time_verdict(gains, rules, comparisons),
+        accuracy_verdict=paired.accuracy_verdict(rules),
+        speedup_bounds=speedup_bounds(gains, rules, comparisons),
+        accuracy_bounds=changes.interval(alpha_at(changes.count, rules)),
+        time_reason=itself or _time_reason(gains, rules, comparisons),
+        accuracy_reason=itself or _accuracy_obstacle(paired, rules) or _accuracy_reason(changes, rules),
+        time_more_rounds=more_rounds(gains, lambda sample: time_verdict(sample, rules, comparisons)),
+        accuracy_more_rounds=more_for_accuracy if paired.accuracy_testable else None,
+    )
+
+
+def speedup_bounds(gains: Differences, rules: Rules, comparisons: int) -> Interval:
+    same = time_verdict(gains, rules, comparisons) == "same"
+    return gains.ratio(time_tail(gains.count, rules, 1 if same else comparisons))
+
+
+def _variant(
+    table: dict[str, Rounds], name: str, reference: str, rules: Rules, comparisons: int
+) -> VariantSummary:
+    runs = table[name].values()
+    finished = [run for run in runs if run.status == "ok"]
+    seconds = [run.seconds for run in finished if run.seconds is not None]
+    accuracies = [run.accuracy for run in finished if run.accuracy is not None]
+    failures = Counter(run.status for run in runs if run.status != "ok")
+    paired = Paired.of(table[name], table[reference])
+    notes = _failure_notes(failures, len(runs)) + (_spread_notes(paired) if name != reference else [])
+    return VariantSummary(
+        **dict(compare(name, reference, paired, rules, comparisons)),
+        trials=len(runs),
+        finished=len(finished),
+        failures=dict(sorted(failures.items())),
+        means=Means(
+            seconds=MeanSeconds(total=fmean(seconds) if seconds else None),
+            accuracy=fmean(accuracies) if accuracies else None,
+        ),
+        notes=tuple(notes),
+    )
+
+
+def _time_reason(gains: Differences, rules: Rules, comparisons: int) -> str:
+    if gains.count < 2:
+        return TOO_FEW[gains.count]
+    verdict, bounds = time_verdict(gains, rules, comparisons), speedup_bounds(gains, rules, comparisons)
+    allowed = [f"{comparisons} comparisons"] * (comparisons > 1 and verdict != "same")
+    allowed += ["a look after each round"] * rules.sequential
+    opening = f"Allowing for {' and '.join(allowed)}, the" if allowed else "The"
+    margin = f"the margin of {rules.margin * 100:g}%"
+    ending = {
+        "faster": "above 1",
+        "slower": "below 1",
+        "same": f"within {margin}",
+        "unresolved": f"which includes 1 and passes {margin}",
+    }[verdict]
+    return f"{opening} speed-up lies between {bounds.low:.4g} and {bounds.high:.4g}, {ending}."
+
+
+def _accuracy_obstacle(paired: Paired, rules: Rules) -> str | None:
+    if paired.diverged_alone:
+        return f"It diverged in {paired.diverged_alone} of the rounds that the other finished."
+    if paired.synthetic:
+        return "Accuracy on synthetic data means nothing."
+    if paired.diverged and paired.accuracy_verdict(rules) != "lost":
+        return "It diverged, so the trials that finished can't show that accuracy is kept."
+    if paired.gains.count and not paired.changes.count:
+        return "No accuracy was given."
+    return None
+
+
+def _accuracy_reason(changes: Differences, rules: Rules) -> str:
+    if changes.count < 2:
+        return TOO_FEW[changes.count]
+    low, high = (f"{100 * bound:+.2f}" for bound in changes.bounds(alpha_at(changes.count, rules)))
+    test = "a one-sided test" + (" that allows for a look after each round" if rules.sequential else "")
+    found = {
+        "kept": f"is {low} points or better, within",
+        "lost": f"is {high} points or worse, beyond",
+        "unresolved": f"may be as low as {low} points or as high as {high}, on both sides of",
+    }[accuracy_verdict(changes, rules)]
+    return f"By {test}, the change {found} the allowed loss of {rules.accuracy_loss * 100:g}."
+
+
+def _failure_notes(failures: Counter[str], trials: int) -> list[Note]:
+    if not failures:
+        return []
+    counts = ", ".join(f"{n} {ENDINGS.get(status, status)}" for status, n in sorted(failures.items()))
+    left_out = "They are not in its means or intervals."
+    return [
+        Note(
+            kind="failed", text=f"{failures.total()} of {trials} trials did not finish: {counts}. {left_out}"
+        )
+    ]
+
+
+def _spread_notes(paired: Paired) -> list[Note]:
+    samples = {"time ratio": paired.gains, "accuracy change": paired.changes}
+    doubt = "so its interval has no width. If the figures were rounded, that overstates what is known."
+    return [
+        Note(kind="no_spread", text=f"Every pair gave the same {what}, {doubt}")
+        for what, sample in samples.items()
+        if sample.count > 1 and sample.spread < ROUNDING
+    ]

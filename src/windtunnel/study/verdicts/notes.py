@@ -1,0 +1,138 @@
+"""What a reader must know before trusting a verdict: what really ran, and what disturbed it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from windtunnel.config.outcome import Observed
+from windtunnel.config.resolved import Config, flatten, spell
+from windtunnel.study.plan import Variant
+from windtunnel.study.record import Noise, Trial
+from windtunnel.study.verdicts.summary import Note
+
+NOISE: dict[Noise, str] = {
+    "gpu_shared": "Another process used the GPU",
+    "thermal_throttling": "The GPU slowed down to cool",
+    "busy_host": "Other work kept the host busy",
+}
+AGAIN = "Measure again with --fresh, or a new value of measure.fresh."
+DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+def variant_notes(variant: Variant, reference: Variant, trials: Sequence[Trial]) -> list[Note]:
+    seen = [trial.observed for trial in trials if trial.observed]
+    notes = [note for observed in seen for note in _switch_notes(variant.config, observed)]
+    notes += _compile_notes(seen) + _skip_notes(trials) + _optimisation_notes(variant, reference)
+    if variant.config.data.name == "synthetic":
+        notes.append(Note(kind="synthetic", text="The data is synthetic, so accuracy means nothing."))
+    return list(dict.fromkeys(notes))
+
+
+def noise_notes(trials: Sequence[Trial], reference: Sequence[Trial]) -> list[Note]:
+    done = [trial for trial in trials if trial.status == "ok"]
+    counts = Counter(flag for trial in done for flag in set(trial.noise))
+    notes = [
+        Note(kind=flag, text=f"{text} during {counts[flag]} of {len(done)} trials. {AGAIN}")
+        for flag, text in NOISE.items()
+        if counts[flag]
+    ]
+    return notes + interleaving_notes(done, reference, "the reference")
+
+
+def interleaving_notes(trials: Sequence[Trial], others: Sequence[Trial], other: str) -> list[Note]:
+    origins = {trial.seed: trial.origin for trial in others if trial.status == "ok"}
+    pairs = [(t.origin, origins[t.seed]) for t in trials if t.status == "ok" and t.seed in origins]
+    apart = [(own, match) for own, match in pairs if own.sitting != match.sitting]
+    if not apart:
+        return []
+    own_days, other_days = (", ".join(sorted({pair[i].started[:10] for pair in apart})) for i in (0, 1))
+    days = f": it ran on {own_days}, {other} on {other_days}" if own_days != other_days else ""
+    text = f"In {len(apart)} of {len(pairs)} pairs it was not interleaved with {other}{days}."
+    return [
+        Note(
+            kind="not_interleaved", text=f"{text} A change in the machine would pass for its effect. {AGAIN}"
+        )
+    ]
+
+
+def _switch_notes(config: Config, observed: Observed) -> Iterator[Note]:
+    stepped_down = {step.key.removeprefix("train.") for step in observed.step_downs}
+    for step in observed.step_downs:
+        yield Note(kind="stepped_down", text=f"{step.key} was turned off: {step.reason.rstrip('.')}.")
+    for key, why in _idle_switches(config, observed):
+        if key not in stepped_down:
+            value = spell(getattr(config.train, key))
+            yield Note(kind="no_effect", text=f"train.{key}={value} had no effect: {why}.")
+    if observed.effective_batch != config.effective_batch:
+        planned = f"not the planned {config.effective_batch}"
+        yield Note(
+            kind="optimisation", text=f"The effective batch was {observed.effective_batch}, {planned}."
+        )
+
+
+def _idle_switches(config: Config, observed: Observed) -> Iterator[tuple[str, str]]:
+    """Each switch that is on in the config and left no trace in the trial, with the evidence."""
+    train, on_cpu = config.train, config.launch.device == "cpu"
+    no_loader = "the data was on the device" if observed.data_on_device else None
+    if train.amp in DTYPES and DTYPES[train.amp] not in observed.dtypes:
+        yield "amp", f"no convolution or linear layer computed in {DTYPES[train.amp]}"
+    if train.amp == "tf32" and not observed.tf32_matmul:
+        yield "amp", "a CPU has no TF32" if on_cpu else "TF32 was not in use"
+    if train.pin_memory and not observed.pinned_batches:
+        yield "pin_memory", "a CPU copies no batches" if on_cpu else no_loader or "no batch was pinned"
+    if train.num_workers and not (observed.num_workers and observed.host_batches):
+        yield "num_workers", no_loader or "no worker loaded a batch"
+    if train.cudnn_benchmark and (on_cpu or not observed.cudnn_benchmark):
+        yield "cudnn_benchmark", "a CPU has no cuDNN" if on_cpu else "autotuning was off"
+    if train.cuda_graph and not observed.graph_replays:
+        yield "cuda_graph", "no step was replayed from a graph"
+    if train.compile and not observed.compiled:
+        yield "compile", "nothing was compiled"
+    for key in ("data_on_device", "channels_last", "fused_optimizer"):
+        if getattr(train, key) and not getattr(observed, key):
+            yield key, "the trial ran without it"
+
+
+def _compile_notes(seen: Sequence[Observed]) -> list[Note]:
+    breaks = max((observed.graph_breaks or 0 for observed in seen), default=0)
+    recompiles = max((observed.recompiles or 0 for observed in seen), default=0)
+    if not (breaks or recompiles):
+        return []
+    text = f"torch.compile may gain less than it could. Graph breaks: {breaks}; recompiles: {recompiles}."
+    return [Note(kind="recompiled", text=text)]
+
+
+def _skip_notes(trials: Sequence[Trial]) -> list[Note]:
+    counts = [(t.observed.skipped_steps, t.optimizer_steps or 0) for t in trials if t.observed]
+    skipped, steps = max(counts, default=(0, 0))
+    if not skipped:
+        return []
+    share = f"{skipped} of {steps}" if steps else skipped
+    text = f"fp16's loss scaler skipped up to {share} steps in a trial, whose gradients overflowed."
+    return [Note(kind="skipped_steps", text=text)]
+
+
+def _optimisation_notes(variant: Variant, reference: Variant) -> list[Note]:
+    own, other = _recipe(variant), _recipe(reference)
+    changed = [
+        f"{key} {_brief(value)} against {_brief(other[key])}"
+        for key, value in own.items()
+        if key in other and value != other[key]
+    ]
+    if not changed:
+        return []
+    text = f"It changes the optimisation, not only its speed: {'; '.join(changed)}."
+    return [Note(kind="optimisation", text=text)]
+
+
+def _recipe(variant: Variant) -> dict[str, Any]:
+    """All that would still change the weights if arithmetic were exact."""
+    config = variant.config
+    recipe: dict[str, Any] = {"effective batch": config.effective_batch, "train.epochs": config.train.epochs}
+    if variant.has_batch_norm:
+        recipe["BatchNorm's batch per pass"] = config.process_batch
+    return recipe | flatten(config.model_dump(include={"optim", "data", "model"}))
+
+
+def _brief(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else spell(value)

@@ -1,0 +1,60 @@
+"""`repeats: auto`: which variants need another round."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from windtunnel.study.plan import Plan
+from windtunnel.study.record import Trial
+from windtunnel.study.verdicts.decide import MOST_ROUNDS, Paired, Rounds, Run, by_variant
+from windtunnel.study.verdicts.summary import Rules
+
+LEAST_ROUNDS = 3
+MOST_FAILURES = 2  # one may be bad luck
+
+
+def rules_of(plan: Plan) -> Rules:
+    verdict, sequential = plan.params.verdict, plan.params.repeats == "auto"
+    return Rules(margin=verdict.margin, accuracy_loss=verdict.accuracy_loss, sequential=sequential)
+
+
+def next_round(plan: Plan, trials: Sequence[Trial]) -> list[str]:
+    """The variants to run next, in the plan's order. Empty when all is settled or the budget would not do."""
+    table = by_variant(map(Run.of, trials), (variant.name for variant in plan.variants))
+    budget = plan.params.measure.budget_minutes * 60
+    return choose_round(table, plan.reference, rules_of(plan), budget, plan.ladder)
+
+
+def choose_round(
+    table: dict[str, Rounds], reference: str, rules: Rules, budget_seconds: float, ladder: bool = False
+) -> list[str]:
+    done = len(table[reference])
+    if done == 0:
+        return list(table)
+    alive = [name for name, rounds in table.items() if _failures(rounds) < MOST_FAILURES]
+    if reference not in alive or done >= MOST_ROUNDS:
+        return []
+    names = alive if done < LEAST_ROUNDS else _unsettled(table, alive, reference, rules, ladder)
+    spent = sum(run.seconds or 0.0 for rounds in table.values() for run in rounds.values())
+    return names if spent + sum(_expected_seconds(table[name]) for name in names) <= budget_seconds else []
+
+
+def _unsettled(
+    table: dict[str, Rounds], alive: list[str], reference: str, rules: Rules, ladder: bool
+) -> list[str]:
+    pairs = [(reference, name) for name in alive if name != reference]
+    if ladder:
+        pairs += [pair for pair in pairwise(table) if set(pair) <= set(alive)]
+    needed: set[str] = set()
+    for other, name in pairs:
+        if not Paired.of(table[name], table[other]).settled(rules, len(table) - 1):
+            needed |= {reference, other, name}
+    return [name for name in alive if name in needed]
+
+
+def _failures(rounds: Rounds) -> int:
+    return sum(run.status != "ok" for run in rounds.values())
+
+
+def _expected_seconds(rounds: Rounds) -> float:
+    """The longest so far: a trial that failed early says little about the next."""
+    return max((run.seconds or 0.0 for run in rounds.values()), default=0.0)

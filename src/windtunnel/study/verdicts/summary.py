@@ -1,0 +1,167 @@
+"""summary.json: every figure that a report shows. Unknown is None, never 0."""
+
+from typing import Literal
+
+from windtunnel.config.resolved import Frozen
+
+TimeVerdict = Literal["faster", "slower", "same", "unresolved"]
+AccuracyVerdict = Literal["kept", "lost", "unresolved"]
+NoteKind = Literal[
+    "no_effect",  # a switch was on and can't have acted, or did not
+    "stepped_down",  # `auto` turned a switch off again
+    "recompiled",  # graph breaks or recompiles
+    "optimisation",  # it trains differently from the reference, and not only faster
+    "skipped_steps",  # by fp16's loss scaler
+    "synthetic",  # accuracy means nothing
+    "failed",  # some trials did not finish
+    "no_spread",  # every pair gave the same figure, so an interval has no width
+    "gpu_shared",  # this kind and the three below are noise flags
+    "thermal_throttling",
+    "busy_host",
+    "not_interleaved",
+]
+
+
+class Note(Frozen):
+    kind: NoteKind
+    text: str  # whole sentences, without the variant's name
+
+
+class Interval(Frozen):
+    estimate: float | None = None  # None without a pair
+    low: float | None = None  # None with fewer than two pairs
+    high: float | None = None
+
+
+class Rules(Frozen):
+    """What the verdicts were judged by."""
+
+    margin: float = 0.03  # `same` needs the speed-up between 1 / (1 + margin) and 1 + margin
+    accuracy_loss: float = 0.01  # a fraction: `kept` rules out a larger drop
+    sequential: bool = False  # `repeats: auto`: the error rate is spread over the looks at the data
+
+
+class Comparison(Frozen):
+    """One variant against another, over the rounds that both finished."""
+
+    name: str
+    against: str
+    pairs: int  # rounds that both finished
+    speedup: Interval  # the other's total time over this one's, with a 95% interval
+    accuracy_change: Interval  # this one's minus the other's, a fraction, with a 95% interval
+    time_verdict: TimeVerdict
+    accuracy_verdict: AccuracyVerdict
+    speedup_bounds: Interval  # what decided time_verdict: wider than 95%, for comparisons and looks
+    accuracy_bounds: Interval  # what decided accuracy_verdict: one-sided bounds
+    time_reason: str  # a sentence that derives the verdict from its bounds; show it beside the interval
+    accuracy_reason: str
+    time_more_rounds: int | None = None  # that would settle `unresolved`, if mean and spread hold
+    accuracy_more_rounds: int | None = None  # None too when it can't be told, or passes 1,000
+
+    @property
+    def more_rounds(self) -> int | None:
+        """Enough for each unresolved verdict that more rounds would settle."""
+        return max(filter(None, (self.time_more_rounds, self.accuracy_more_rounds)), default=None)
+
+
+class MeanSeconds(Frozen):
+    total: float | None = None  # setup + train + eval + finish
+    setup: float | None = None
+    train: float | None = None
+    eval: float | None = None
+    finish: float | None = None
+    compile: float | None = None  # a part of setup
+
+
+class Means(Frozen):
+    """Over a variant's finished trials."""
+
+    seconds: MeanSeconds = MeanSeconds()
+    images_per_second: float | None = None  # steady: training alone
+    accuracy: float | None = None
+    macro_f1: float | None = None
+    peak_gpu_bytes: float | None = None
+    gpu_memory_percent: float | None = None  # NVML's, with the CUDA context
+    gpu_utilization_percent: float | None = None
+    gpu_power_watts: float | None = None
+    energy_joules: float | None = None
+    cost: float | None = None  # of one trial, in the price's currency; None without a price or a GPU
+    skipped_steps: float | None = None  # fp16 only
+    loss_scale: float | None = None  # fp16 only: at the end of the run
+    quantisation_error: float | None = None  # mixed precision only
+    loss_ratio: float | None = None  # mixed precision only: float32 loss over mixed-precision loss
+
+
+class Target(Frozen):
+    """Reaching the target accuracy. The means are None unless every trial reached it."""
+
+    reached: int  # trials that did
+    missed: int  # trials that did not, with those that did not finish
+    epochs: float | None
+    seconds: float | None  # from launch to the end of the first evaluation that reached it
+    energy_joules: float | None
+    cost: float | None
+
+
+class Payback(Frozen):
+    """When a longer set-up, such as a compile, is repaid by shorter epochs."""
+
+    against: str  # the variant that differs only in not compiling, if there is one, else the reference
+    extra_seconds: float  # spent outside the epochs
+    saved_seconds_per_epoch: float
+    epochs: int | None  # the shortest run in which it pays; None if its epochs are no shorter
+    certain: bool  # whether the 95% interval of the saving per epoch excludes zero
+
+
+class VariantSummary(Comparison):
+    """A variant against the reference. The reference is compared with itself."""
+
+    trials: int  # whatever their status
+    finished: int  # with the status ok
+    failures: dict[str, int] = {}  # the others, by status
+    means: Means = Means()
+    steady_speedup: Interval = Interval()  # its steady images/s over the reference's, with a 95% interval
+    target: Target | None = None  # None without a target accuracy
+    payback: Payback | None = None  # None unless its set-up is longer
+    notes: tuple[Note, ...] = ()
+    noise: tuple[Note, ...] = ()  # reasons to doubt its timings
+
+
+class Level(Frozen):
+    factor: str  # a key of the grid, or "variant"
+    level: str
+    base: str  # the factor's first level, which `level` is compared with
+
+
+class Effect(Frozen):
+    """With one level, a main effect: that change, averaged over the other factors.
+
+    With two, an interaction: what both changes give together, over what they give apart. 1 (and 0 for
+    accuracy) means that they are independent; `faster`, that they help each other.
+    """
+
+    levels: tuple[Level, ...]
+    rounds: int  # in which all its cells finished
+    cells: int  # variants that it uses
+    cells_left_out: int  # because they, or their counterparts, never finished
+    speedup: Interval  # 95%
+    speedup_bounds: Interval  # what decided time_verdict: allows for the number of effects
+    time_verdict: TimeVerdict
+    accuracy_change: Interval  # 95%
+
+
+class Summary(Frozen):
+    format: Literal[1] = 1
+    reference: str
+    variants: tuple[VariantSummary, ...]  # in the study's order, with the reference
+    best: str | None = None  # the fastest variant that is both faster and kept
+    rules: Rules = Rules()
+    comparisons: int = 0  # how many `faster` and `slower` allow for
+    target_accuracy: float | None = None
+    price_per_gpu_hour: float | None = None
+    rungs: tuple[Comparison, ...] = ()  # in a ladder: each variant against the one before
+    main_effects: tuple[Effect, ...] = ()  # in a grid
+    interactions: tuple[Effect, ...] = ()  # in a grid: of each two factors
+
+    def variant(self, name: str) -> VariantSummary:
+        return next(variant for variant in self.variants if variant.name == name)

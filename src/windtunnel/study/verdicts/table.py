@@ -1,0 +1,54 @@
+"""trials.csv as Windtunnel writes it."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from windtunnel.study.plan import Plan
+from windtunnel.study.record import Trial
+from windtunnel.study.verdicts.means import cost
+
+# A spreadsheet runs a cell that starts like a formula; an apostrophe keeps it text. Names that start with
+# apostrophes before such a sign get one more, so that taking one off always gives the name back.
+FORMULA = re.compile(r"'*[=+\-@\s]")
+COLUMNS = (
+    *("variant", "seed", "seconds", "accuracy", "status", "macro_f1", "eval_samples", "images_per_second"),
+    *("setup_seconds", "train_seconds", "eval_seconds", "compile_seconds", "peak_gpu_bytes", "energy_joules"),
+    *("cost", "effective_batch", "data", "noise", "started", "id"),
+    *("judged_reference", "judged_repeats", "judged_margin", "judged_accuracy_loss"),
+)
+
+
+def guard(text: str) -> str:
+    return f"'{text}" if FORMULA.match(text) else text
+
+
+def unguard(text: str) -> str:
+    return text[1:] if text.startswith("'") and FORMULA.match(text) else text
+
+
+def to_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(header)
+    writer.writerows([guard(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    return text.getvalue()
+
+
+def trials_csv(plan: Plan, trials: Iterable[Trial]) -> str:
+    """The last columns hold the study's rules, so that judging the file again gives the same verdicts."""
+    wanted = plan.params.verdict
+    rules = plan.reference, plan.params.repeats, wanted.margin, wanted.accuracy_loss
+    return to_csv(COLUMNS, ((*_row(trial, wanted.price_per_gpu_hour), *rules) for trial in trials))
+
+
+def _row(trial: Trial, price: float | None) -> tuple[Any, ...]:
+    seconds, config = trial.seconds, trial.config
+    return (
+        *(trial.variant, trial.seed, seconds.total, trial.accuracy, trial.status, trial.macro_f1),
+        *(trial.eval_samples, trial.images_per_second, seconds.setup, seconds.train, seconds.eval),
+        *(seconds.compile, trial.peak_gpu_bytes, trial.energy_joules, cost(trial, seconds.total, price)),
+        *(config.effective_batch, config.data.name, " ".join(trial.noise), trial.origin.started, trial.id),
+    )
