@@ -1,0 +1,118 @@
+"""The data sets by name: each is downloaded, imported or made once, and then read from the project's state."""
+
+import logging
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from windtunnel.config.errors import BadInput
+from windtunnel.config.project import Project
+from windtunnel.config.resolved import DataName
+from windtunnel.data import builtin
+from windtunnel.data.cache import Cache
+from windtunnel.data.canonical import Source
+from windtunnel.data.cifar import CIFARS, COUNTS
+from windtunnel.data.layouts import Copy
+from windtunnel.data.locate import Archive, locate, place
+from windtunnel.data.stored import SPLITS, Dataset
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Shape:
+    train: int
+    test: int
+    classes: int
+    size: int  # an image's side in pixels
+
+
+NOMINAL: dict[DataName, Shape] = {
+    "cifar10": Shape(50_000, 10_000, 10, 32),
+    "cifar100": Shape(50_000, 10_000, 100, 32),
+    "digits": Shape(1437, 360, 10, 8),
+    "synthetic": Shape(50_000, 10_000, 10, 32),
+}
+
+
+def prepare(name: DataName, path: str | None, project: Project) -> Dataset:
+    """The stored data set. Only the first call does any work."""
+    if path is None:
+        stored = _cache(project)
+        dataset = stored.get(name) or stored.build(name, lambda: _obtain(name), alias=str)
+    elif name in CIFARS:
+        dataset = _imported(name, path, project)
+    else:
+        raise BadInput(
+            f"data.path is set, but {name} is built in and reads no files. "
+            "Set data.path to null, or data.name to cifar10 or cifar100."
+        )
+    _compare_with_published(dataset)
+    return dataset
+
+
+def expected(name: DataName, path: str | None, project: Project) -> Shape:
+    """The shape that `prepare` will give, without a download."""
+    if path is None:
+        return NOMINAL[name]
+    info = prepare(name, path, project).info
+    return Shape(info.train, info.test, len(info.classes), info.size)
+
+
+def identify(path: str, project: Project) -> DataName:
+    """Which data set a copy holds. This imports it, since only the content can tell."""
+    return CIFARS[_imported(None, path, project).info.name].name
+
+
+def _cache(project: Project) -> Cache:
+    return Cache(project.state / "data")
+
+
+def _obtain(name: DataName) -> Source:
+    if name not in CIFARS:
+        return {"digits": builtin.digits, "synthetic": builtin.synthetic}[name]()
+    from windtunnel.data.sources import download
+
+    return download(CIFARS[name])
+
+
+def _imported(wanted: DataName | None, path: str, project: Project) -> Dataset:
+    try:
+        found = locate(project.find(path).absolute(), wanted)
+        files = [_fingerprint(Path(file)) for file in found.files]
+    except (OSError, RuntimeError, ValueError) as error:  # also an unknown ~user, a loop of links, a NUL
+        raise BadInput(f"data.path: can't read {path}: {error}. Check the path and its rights.") from error
+    stored, key = _cache(project), [wanted, files]
+    return stored.get(key) or stored.build(key, lambda: _read(found, wanted), lambda name: [name, files])
+
+
+def _fingerprint(file: Path) -> tuple[str, int, int]:
+    stat = file.stat()
+    return str(file.resolve()), stat.st_size, stat.st_mtime_ns
+
+
+def _read(found: Copy | Archive, wanted: DataName | None) -> Source:
+    from windtunnel.data.decode import from_disk
+
+    log.info("Importing %s", place(found))
+    return from_disk(found, wanted)
+
+
+@cache  # once in a process, however many variants ask
+def _compare_with_published(dataset: Dataset) -> None:
+    info = dataset.info
+    if not (cifar := CIFARS.get(info.name)):
+        return
+    counts = {"train": info.train, "test": info.test}
+    digests = {"train": info.train_digest, "test": info.test_digest}
+    if counts != COUNTS:
+        log.warning(
+            f"This copy is a slice of {cifar.title}: {info.train:,} of {COUNTS['train']:,} training images "
+            f"and {info.test:,} of {COUNTS['test']:,} test images."
+        )
+    for split in SPLITS:
+        if counts[split] == COUNTS[split] and digests[split] != cifar.digests[split]:
+            log.warning(
+                f"The {split} split of this copy differs from {cifar.title} in some image or label, "
+                "so accuracies may not compare with published ones."
+            )

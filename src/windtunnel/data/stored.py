@@ -1,0 +1,60 @@
+"""The one format that training reads, whatever the source was: a folder of .npy files and info.json."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from windtunnel.config.errors import WindtunnelError
+from windtunnel.config.resolved import Frozen
+
+SplitName = Literal["train", "test"]
+Split = tuple[NDArray[np.uint8], NDArray[np.int64]]  # images (N, H, W, 3) and labels (N,)
+SPLITS: tuple[SplitName, ...] = ("train", "test")
+INFO = "info.json"
+
+
+class DatasetInfo(Frozen):
+    format: Literal[1] = 1
+    name: str
+    train: int
+    test: int
+    classes: tuple[str, ...]  # alphabetical; a label is an index into these
+    size: int  # an image's side in pixels
+    mean: tuple[float, float, float]  # of the training split, on a scale from 0 to 1
+    std: tuple[float, float, float]
+    digest: str
+    train_digest: str
+    test_digest: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    folder: Path
+    info: DatasetInfo
+
+    @classmethod
+    def open(cls, folder: Path | str) -> "Dataset":
+        folder = Path(folder)
+        try:
+            return cls(folder, DatasetInfo.model_validate_json((folder / INFO).read_bytes()))
+        except (OSError, ValueError) as error:
+            raise _damaged(folder) from error
+
+    def split(self, name: SplitName) -> Split:
+        """The images are a read-only memory map, so that ranks and workers share one copy."""
+        images, labels = split_files(self.folder, name)
+        try:
+            return np.load(images, mmap_mode="r"), np.load(labels)
+        except (OSError, ValueError, EOFError) as error:
+            raise _damaged(self.folder) from error
+
+
+def split_files(folder: Path, name: SplitName) -> tuple[Path, Path]:
+    return folder / f"{name}-images.npy", folder / f"{name}-labels.npy"
+
+
+def _damaged(folder: Path) -> WindtunnelError:
+    return WindtunnelError(f"The stored data in {folder} is missing or damaged. Run again to rebuild it.")
