@@ -1,0 +1,144 @@
+"""Where runs go: the project's own SQLite database, or MLFLOW_TRACKING_URI."""
+
+import logging
+import os
+import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from windtunnel.config.files import write_atomically
+from windtunnel.config.project import Project
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+LOCK_SECONDS = 120  # long enough for another process to create the schema on a busy laptop
+# The user's own values win. MLflow's defaults retry a dead server for four minutes.
+SETTINGS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "5",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    "MLFLOW_HTTP_RESPECT_RETRY_AFTER_HEADER": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
+DATABASE_URI = re.compile(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?://")
+
+
+class Destination:
+    def __init__(self, project: Project) -> None:
+        self.home = project.home.absolute()
+        self.folder = project.state.absolute() / "mlflow"
+        self.database = self.folder / "mlflow.db"
+        self.artifacts = self.folder / "artifacts"
+        self.experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", "").strip() or "windtunnel"
+        self._given = os.environ.get("MLFLOW_TRACKING_URI", "").strip()
+        self.embedded = not self._given
+        self.is_database = self.embedded or bool(DATABASE_URI.match(self._given))
+
+    def __str__(self) -> str:
+        """Fit for printing: without a user, a password or a query."""
+        if self.embedded or self._given.startswith("sqlite:"):
+            return self._given or str(self.database)
+        return re.sub(r"^([\w+]+://)?.*@", r"\1", self._given, flags=re.DOTALL).partition("?")[0]
+
+    @property
+    def has_secret(self) -> bool:
+        return not self.embedded and str(self) != self._given
+
+    @property
+    def uri(self) -> str:
+        """May hold a password."""
+        if self.embedded:
+            return _sqlite_uri(self.database)
+        if re.match(r"sqlite:///[^/:]", self._given):  # relative, and a queued experiment's folder vanishes
+            return f"{_sqlite_uri(self.home)}/{self._given.removeprefix('sqlite:///')}"
+        return self._given
+
+    def lock(self) -> FileLock:
+        """Held to look for something and create it if it is missing."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / "lock", timeout=LOCK_SECONDS)
+
+    def connect(self) -> "MlflowClient":
+        for name, value in SETTINGS.items():
+            os.environ.setdefault(name, value)
+        from mlflow import MlflowClient
+
+        # Its messages can quote the URI; failures reach the user through `explain`.
+        logging.getLogger("mlflow").setLevel(logging.CRITICAL)
+        with self.lock():
+            if self.embedded and not self.database.exists():
+                _create_database(self.database)
+            if self.is_database and not self.uri.startswith("sqlite:"):
+                _knock(self.uri)
+            client = MlflowClient(self.uri)
+        self.repoint()
+        return client
+
+    def repoint(self) -> None:
+        """MLflow stores absolute paths. Aim them at where the project lies for this process."""
+        if not self.embedded:
+            return
+        root = {"root": self.artifacts.as_uri()}
+        ours = "LIKE 'file:%/mlflow/artifacts"
+        moves = [
+            ("experiments", "artifact_location", f"{ours}'", ":root"),
+            ("runs", "artifact_uri", f"{ours}/%'", ":root || '/' || run_uuid || '/artifacts'"),
+        ]
+        with closing(sqlite3.connect(self.database, timeout=20)) as database, database:
+            for table, column, mine, path in moves:
+                stale = f"WHERE {column} {mine} AND {column} != {path}"
+                if database.execute(f"SELECT count(*) FROM {table} {stale}", root).fetchone()[0]:
+                    database.execute(f"UPDATE {table} SET {column} = {path} {stale}", root)
+
+    def explain(self, error: BaseException) -> str:
+        """One line on what went wrong and where, without any part of a password."""
+        causes = [error]
+        while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+            causes.append(cause)
+        root = causes[-1]
+        if isinstance(root, OSError) and root.strerror:
+            reason = root.strerror
+        elif isinstance(root, TimeoutError):
+            reason = "it took too long"
+        elif self.has_secret:  # libraries quote the URI whole, escaped or in pieces
+            reason = str(getattr(root, "error_code", type(root).__name__))
+        else:
+            reason = " ".join(str(root).split())[:300].rstrip(".") or type(root).__name__
+        return f"MLflow at {self} failed: {reason}."
+
+    @property
+    def remedy(self) -> str:
+        if self.embedded:
+            return f"Run `windtunnel sync`; if that fails too, delete {self.folder} first."
+        return "Check MLFLOW_TRACKING_URI and its server, then run `windtunnel sync`."
+
+
+def _sqlite_uri(path: Path) -> str:
+    from sqlalchemy import URL
+
+    return URL.create("sqlite", database=str(path)).render_as_string()
+
+
+def _create_database(path: Path) -> None:
+    """Built aside, because MLflow can't continue from a schema that was interrupted halfway."""
+    from mlflow import MlflowClient
+
+    with TemporaryDirectory() as scratch:
+        draft = Path(scratch, path.name)
+        MlflowClient(_sqlite_uri(draft))
+        write_atomically(path, draft.read_bytes())
+
+
+def _knock(uri: str) -> None:
+    """Fail at once where MLflow would retry a dead database for 100 seconds."""
+    from sqlalchemy import NullPool, create_engine
+
+    create_engine(uri, poolclass=NullPool).connect().close()

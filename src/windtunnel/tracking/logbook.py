@@ -1,0 +1,207 @@
+"""The project's MLflow experiment: one run for each trial and study, however often it is logged."""
+
+import getpass
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from windtunnel.config.project import Project
+from windtunnel.study.record import Trial
+from windtunnel.study.store import Store
+from windtunnel.tracking import content
+from windtunnel.tracking.content import Heading, Point
+from windtunnel.tracking.destination import Destination
+from windtunnel.tracking.studies import REPORT, Study, studies_folder, trial_key
+from windtunnel.tracking.writers import Writer
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+WRITER = "windtunnel.writer"
+TRIAL_FILES = ("trial.json", "log.txt", "samples.jsonl")
+BATCH = 1000  # MLflow's limit
+
+
+class Logbook:
+    """Its methods block and raise. A run's status is set last, so a closed run is a complete one."""
+
+    def __init__(self, project: Project, destination: Destination) -> None:
+        self.project, self.destination, self.trials = project, destination, Store(project).trials
+        self.client = destination.connect()
+        with destination.lock():
+            self.experiment = self._experiment()
+        self.writer = Writer(destination.folder / "writers")
+        self.completed = 0
+        self.deleted: set[str] = set()  # runs that were asked for, and that the user has deleted
+        self._open: dict[str, set[tuple[str, int]]] = {}  # each run's metrics and steps sent so far
+
+    def leave(self) -> None:
+        self.writer.leave(runs_open=bool(self._open))
+
+    def close_abandoned(self) -> None:
+        """Settle the runs that this project's dead processes left RUNNING."""
+        dead = set()
+        for run in self._search("attributes.status = 'RUNNING'"):
+            writer = run.data.tags.get(WRITER, "")
+            if run.info.lifecycle_stage == "active" and self.writer.is_alive(writer) is False:
+                self._settle(run.info.run_id)
+                dead.add(writer)
+        for writer in dead:
+            self.writer.forget(writer)
+
+    def begin(self, heading: Heading) -> str:
+        run = self._create(heading)
+        self._describe(run, heading.params, {})
+        return run
+
+    def add(self, run: str, points: Iterable[Point]) -> None:
+        """Send the first point of each metric and step."""
+        from mlflow.entities import Metric
+
+        sent, metrics = self._open[run], []
+        for point in points:
+            if (point.key, point.step) not in sent:
+                sent.add((point.key, point.step))
+                metrics.append(Metric(*point))
+        for start in range(0, len(metrics), BATCH):
+            self.client.log_batch(run, metrics=metrics[start : start + BATCH], synchronous=True)
+
+    def finish(self, run: str, trial: Trial) -> None:
+        heading, folder = content.trial_heading(trial), self.trials.folder(trial.id)
+        self._describe(run, heading.params, heading.tags | content.result_tags(trial))
+        self.add(run, content.trial_points(trial, folder))
+        self._attach(run, folder, TRIAL_FILES)
+        ended = content.moment(trial.origin.started, trial.seconds.total)
+        self.close(run, "FINISHED" if trial.status == "ok" else "FAILED", ended)
+        self.completed += 1
+
+    def close(self, run: str, status: str, ended: int | None = None) -> None:
+        self.client.set_terminated(run, status, ended)
+        self._open.pop(run, None)
+
+    def is_deleted(self, run: str) -> bool:
+        return bool(self.client.get_run(run).info.lifecycle_stage == "deleted")
+
+    def log_trial(self, trial: Trial) -> str:
+        """The stored trial's run, which is logged now if MLflow lacks it."""
+        run, unfinished = self._claim(content.trial_heading(trial))
+        if unfinished:
+            self.finish(run, trial)
+        return run
+
+    def log_study(self, study: Study, trials: Sequence[Trial]) -> None:
+        runs = [(trial, self.log_trial(trial)) for trial in trials]
+        heading, folder = content.study_heading(study), studies_folder(self.project) / study.id
+        run, unfinished = self._claim(heading)
+        if not unfinished:
+            return
+        linked = [(trial, member) for trial, member in runs if member not in self.deleted]
+        for _, member in linked:
+            self._describe(member, {}, {content.member_tag(study): run})
+        note = content.study_note(study, self.experiment, linked)
+        self._describe(run, heading.params, {"mlflow.note.content": note})
+        self.add(run, content.study_points(study, folder))
+        self._attach(run, folder, REPORT)
+        self.close(run, "FINISHED", heading.started)
+        self.completed += 1
+
+    def _experiment(self) -> str:
+        """A deleted experiment keeps its name, so its successor gets a number."""
+        base = self.destination.experiment
+        for number in count(1):
+            name = base if number == 1 else f"{base}-{number}"
+            found = self.client.get_experiment_by_name(name)
+            if found is None:
+                return self._create_experiment(name)
+            if found.lifecycle_stage == "active":
+                break
+        return str(found.experiment_id)
+
+    def _create_experiment(self, name: str) -> str:
+        from mlflow.exceptions import MlflowException
+
+        # Left to itself, a database puts artifacts in the current folder, which may be a temporary one.
+        location = self.destination.artifacts.as_uri() if self.destination.is_database else None
+        kind = {"mlflow.experimentKind": "custom_model_development"}  # opens on runs, not on LLM traces
+        try:
+            return str(self.client.create_experiment(name, location, kind))
+        except MlflowException:
+            if found := self.client.get_experiment_by_name(name):  # another project was quicker
+                return str(found.experiment_id)
+            raise
+
+    def _search(self, condition: str) -> list["Run"]:
+        from mlflow.entities import ViewType
+
+        return list(self.client.search_runs([self.experiment], condition, ViewType.ALL))
+
+    def _claim(self, heading: Heading) -> tuple[str, bool]:
+        """The one run with this heading's key, and whether it is now this writer's to fill in."""
+        with self.destination.lock():
+            found = self._search(f"tags.`{content.KEY}` = '{heading.tags[content.KEY]}'")
+            if not found:
+                return self._create(heading), True
+            run = min(found, key=lambda run: run.info.status == "KILLED")
+            run_id, status = run.info.run_id, run.info.status
+            if run.info.lifecycle_stage == "deleted":
+                self.deleted.add(run_id)
+                return run_id, False
+            busy = status == "RUNNING" and self.writer.is_alive(run.data.tags.get(WRITER, ""))
+            if busy or status in ("FINISHED", "FAILED"):
+                return run_id, False
+            self._open[run_id] = set()
+            self._describe(run_id, {}, {WRITER: self.writer.name})
+            self.client.update_run(run_id, status="RUNNING")
+            return run_id, True
+
+    def _settle(self, run_id: str) -> None:
+        with self.destination.lock():
+            run = self.client.get_run(run_id)  # again: another process may have got here first
+            tags = run.data.tags
+            if run.info.status != "RUNNING" or self.writer.is_alive(tags[WRITER]):
+                return
+            stored = self.trials.measurements(tags.get(content.TRIAL_ID, "").rpartition("-")[0])
+            trial = next((trial for trial in stored if trial_key(trial) == tags[content.KEY]), None)
+            if trial is None:
+                self.close(run_id, "KILLED", self._last_sign_of_life(run))
+                return
+        self.log_trial(trial)
+
+    def _last_sign_of_life(self, run: "Run") -> int:
+        samples = self.client.get_metric_history(run.info.run_id, content.CPU_METRIC)
+        return int(max((sample.timestamp for sample in samples), default=run.info.start_time))
+
+    def _create(self, heading: Heading) -> str:
+        tags = heading.tags | {WRITER: self.writer.name, "mlflow.source.name": "windtunnel"}
+        with suppress(KeyError, OSError):  # a container's user may have no name
+            tags["mlflow.user"] = getpass.getuser()
+        self._open[""] = set()  # the run may come to exist although its answer is lost
+        run = str(self.client.create_run(self.experiment, heading.started, tags, heading.name).info.run_id)
+        self._open[run] = self._open.pop("")
+        return run
+
+    def _describe(self, run: str, params: Mapping[str, str], tags: Mapping[str, str]) -> None:
+        from mlflow.entities import Param, RunTag
+
+        self.client.log_batch(
+            run,
+            params=[Param(*item) for item in params.items()],
+            tags=[RunTag(*item) for item in tags.items()],
+            synchronous=True,
+        )
+
+    def _attach(self, run: str, folder: Path, names: Iterable[str]) -> None:
+        for path in (folder / name for name in names if (folder / name).exists()):
+            if not self.destination.embedded:
+                self.client.log_artifact(run, str(path))
+                continue
+            # Not by the run's stored path: a UI outside this container may have repointed it.
+            target = self.destination.artifacts / run / "artifacts" / path.name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir():
+                shutil.copytree(path, target, dirs_exist_ok=True)
+            else:
+                shutil.copyfile(path, target)

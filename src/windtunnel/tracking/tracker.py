@@ -1,0 +1,177 @@
+"""Logs a running study to MLflow, from a thread of its own, so that MLflow can't fail or hold up training."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Self
+
+from windtunnel.config.outcome import Epoch
+from windtunnel.config.params import Params
+from windtunnel.config.project import Project
+from windtunnel.measure.sample import Sample
+from windtunnel.study.plan import Plan
+from windtunnel.study.record import Trial
+from windtunnel.tracking import content
+from windtunnel.tracking.destination import LOCK_SECONDS, Destination
+from windtunnel.tracking.logbook import Logbook
+from windtunnel.tracking.studies import keep_study
+
+log = logging.getLogger(__name__)
+Job = Callable[[Logbook], object]
+
+FLUSH_SECONDS = 5.0
+PATIENCE_SECONDS = 30.0  # for one trial's or study's writes
+OPENING_SECONDS = LOCK_SECONDS + 60.0
+
+
+class Tracker:
+    """An `Observer`. After its first failure it gives one notice and logs no more; the store has it all."""
+
+    def __init__(self, project: Project, params: Params) -> None:
+        self._project, self._study, self._destination = project, params.study, Destination(project)
+        self._thread: threading.Thread | None = None
+        self._jobs: SimpleQueue[tuple[Job, threading.Event] | None] = SimpleQueue()
+        self._readings: SimpleQueue[Epoch | Sample] = SimpleQueue()
+        self._live: tuple[str, Trial] | None = None  # the open run and its draft; only the thread uses it
+        self._failed = False
+        self._turn = threading.Condition()  # guards `_failed`; notified when a job ends or anything fails
+
+    def __enter__(self) -> Self:
+        self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
+        self._thread.start()
+        self._await(Logbook.close_abandoned, OPENING_SECONDS)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.trial_interrupted()
+        self._jobs.put(None)
+        if self._thread and not self._failed:
+            self._thread.join(PATIENCE_SECONDS)
+        self._thread = None
+
+    def trial_started(self, trial: Trial) -> None:
+        self._submit(lambda book: self._begin(book, trial))
+
+    def progressed(self, share: float) -> None:
+        """MLflow has no place for it."""
+
+    def epoch_ended(self, epoch: Epoch) -> None:
+        if not self._failed:
+            self._readings.put(epoch)
+
+    def sampled(self, sample: Sample) -> None:
+        if not self._failed:
+            self._readings.put(sample)
+
+    def trial_ended(self, trial: Trial) -> None:
+        self._await(lambda book: self._end(book, trial), PATIENCE_SECONDS)
+
+    def trial_interrupted(self) -> None:
+        self._await(lambda book: self._end(book, None), PATIENCE_SECONDS)
+
+    def trial_reused(self, trial: Trial) -> None:
+        self._await(lambda book: book.log_trial(trial), PATIENCE_SECONDS)
+
+    def log_study(self, plan: Plan, trials: Sequence[Trial], results: Path) -> None:
+        """Store the study and log its run. Works inside `with` or on its own."""
+        try:
+            study = keep_study(self._project, plan, trials, results)
+        except (OSError, ValueError) as error:
+            reason = " ".join(str(error).split())[:300]
+            log.warning("The report is in %s, but it could not be kept for MLflow: %s", results, reason)
+            return
+        with nullcontext() if self._thread else self:
+            for trial in trials:  # one by one, so that each has its own time limit
+                self.trial_reused(trial)
+            self._await(lambda book: book.log_study(study, trials), PATIENCE_SECONDS + len(trials))
+
+    def _submit(self, job: Job) -> threading.Event:
+        done = threading.Event()
+        self._jobs.put((job, done))
+        return done
+
+    def _await(self, job: Job, seconds: float) -> None:
+        done = self._submit(job)
+        with self._turn:
+            if not self._turn.wait_for(lambda: done.is_set() or self._failed, seconds):
+                self._give_up(TimeoutError())
+
+    def _give_up(self, error: Exception) -> None:
+        with self._turn:
+            if not self._failed:
+                cause, remedy = self._destination.explain(error), self._destination.remedy
+                log.warning(
+                    "%s Study %s goes on untracked, and nothing is lost. %s", cause, self._study, remedy
+                )
+            self._failed = True
+            self._turn.notify_all()
+
+    def _work(self) -> None:
+        try:
+            book = Logbook(self._project, self._destination)
+            try:
+                self._serve(book)
+            finally:
+                book.leave()
+        except Exception as error:
+            self._give_up(error)
+
+    def _serve(self, book: Logbook) -> None:
+        while not self._failed:
+            try:
+                request = self._jobs.get(timeout=FLUSH_SECONDS)
+            except Empty:
+                self._perform(book, self._flush)
+                continue
+            if request is None:
+                return
+            job, done = request
+            self._perform(book, job)
+            with self._turn:
+                done.set()
+                self._turn.notify_all()
+
+    def _perform(self, book: Logbook, job: Job) -> None:
+        """Deleting the running trial's run in the UI ends that run, not the tracking."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            job(book)
+        except MlflowException as error:
+            refused = error.error_code == "INVALID_PARAMETER_VALUE"
+            if not (refused and self._live and book.is_deleted(self._live[0])):
+                raise
+            self._live = None
+
+    def _begin(self, book: Logbook, draft: Trial) -> None:
+        self._live = book.begin(content.trial_heading(draft)), draft
+
+    def _flush(self, book: Logbook) -> None:
+        if not self._live:
+            return
+        run, draft = self._live
+        points = []
+        for reading in self._take_readings():
+            if isinstance(reading, Epoch):
+                points += content.epoch_points(draft.origin.started, reading)
+            else:
+                points += content.sample_points(draft.origin.started, reading)
+        book.add(run, points)
+
+    def _end(self, book: Logbook, trial: Trial | None) -> None:
+        """`trial` is None when it was interrupted."""
+        self._flush(book)
+        self._take_readings()  # those of a run that was deleted
+        if self._live and trial:
+            book.finish(self._live[0], trial)
+        elif self._live:
+            book.close(self._live[0], "KILLED")
+        elif trial:
+            book.log_trial(trial)
+        self._live = None
+
+    def _take_readings(self) -> list[Epoch | Sample]:
+        return [self._readings.get() for _ in range(self._readings.qsize())]
