@@ -43,7 +43,6 @@ def judge_runs(table: dict[str, Rounds], reference: str, rules: Rules) -> Summar
 def compare(name: str, against: str, paired: Paired, rules: Rules, comparisons: int) -> Comparison:
     gains, changes = paired.gains, paired.changes
     more_for_accuracy = more_rounds(changes, lambda sample: accuracy_verdict(sample, rules))
-    itself = "It is the reference." if name == against else None
     return Comparison(
         name=name,
         against=against,
@@ -54,8 +53,8 @@ def compare(name: str, against: str, paired: Paired, rules: Rules, comparisons: 
         accuracy_verdict=paired.accuracy_verdict(rules),
         speedup_bounds=speedup_bounds(gains, rules, comparisons),
         accuracy_bounds=changes.interval(alpha_at(changes.count, rules)),
-        time_reason=itself or _time_reason(gains, rules, comparisons),
-        accuracy_reason=itself or _accuracy_obstacle(paired, rules) or _accuracy_reason(changes, rules),
+        time_reason=_time_reason(gains, rules, comparisons),
+        accuracy_reason=_accuracy_obstacle(paired, rules) or _accuracy_reason(changes, rules),
         time_more_rounds=more_rounds(gains, lambda sample: time_verdict(sample, rules, comparisons)),
         accuracy_more_rounds=more_for_accuracy if paired.accuracy_testable else None,
     )
@@ -75,9 +74,14 @@ def _variant(
     accuracies = [run.accuracy for run in finished if run.accuracy is not None]
     failures = Counter(run.status for run in runs if run.status != "ok")
     paired = Paired.of(table[name], table[reference])
-    notes = _failure_notes(failures, len(runs)) + (_spread_notes(paired) if name != reference else [])
+    judged = dict(compare(name, reference, paired, rules, comparisons))
+    notes = _failure_notes(failures, len(runs))
+    if name == reference:
+        judged |= dict.fromkeys(("time_reason", "accuracy_reason"), "It is the reference.")
+    else:
+        notes += _spread_notes(paired)
     return VariantSummary(
-        **dict(compare(name, reference, paired, rules, comparisons)),
+        **judged,
         trials=len(runs),
         finished=len(finished),
         failures=dict(sorted(failures.items())),

@@ -36,18 +36,18 @@ def noise_notes(trials: Sequence[Trial], reference: Sequence[Trial]) -> list[Not
         for flag, text in NOISE.items()
         if counts[flag]
     ]
-    return notes + interleaving_notes(done, reference, "the reference")
+    return notes + _interleaving_notes(done, reference)
 
 
-def interleaving_notes(trials: Sequence[Trial], others: Sequence[Trial], other: str) -> list[Note]:
-    origins = {trial.seed: trial.origin for trial in others if trial.status == "ok"}
-    pairs = [(t.origin, origins[t.seed]) for t in trials if t.status == "ok" and t.seed in origins]
+def _interleaving_notes(done: Sequence[Trial], reference: Sequence[Trial]) -> list[Note]:
+    origins = {trial.seed: trial.origin for trial in reference if trial.status == "ok"}
+    pairs = [(trial.origin, origins[trial.seed]) for trial in done if trial.seed in origins]
     apart = [(own, match) for own, match in pairs if own.sitting != match.sitting]
     if not apart:
         return []
     own_days, other_days = (", ".join(sorted({pair[i].started[:10] for pair in apart})) for i in (0, 1))
-    days = f": it ran on {own_days}, {other} on {other_days}" if own_days != other_days else ""
-    text = f"In {len(apart)} of {len(pairs)} pairs it was not interleaved with {other}{days}."
+    days = f": it ran on {own_days}, the reference on {other_days}" if own_days != other_days else ""
+    text = f"In {len(apart)} of {len(pairs)} pairs it was not interleaved with the reference{days}."
     return [
         Note(
             kind="not_interleaved", text=f"{text} A change in the machine would pass for its effect. {AGAIN}"

@@ -10,9 +10,9 @@ from windtunnel.study.plan import Plan
 from windtunnel.study.record import Trial
 from windtunnel.study.verdicts.means import cost
 
-# A spreadsheet runs a cell that starts like a formula; an apostrophe keeps it text. Names that start with
-# apostrophes before such a sign get one more, so that taking one off always gives the name back.
-FORMULA = re.compile(r"'*[=+\-@\s]")
+# A spreadsheet runs a cell that starts like a formula, and readers trim spaces: an apostrophe prevents both.
+# Text that already looks guarded gets one more, so that taking one off always gives it back.
+NEEDS_GUARD = re.compile(r"\A'*[=+\-@\s]|\s\Z")
 COLUMNS = (
     *("variant", "seed", "seconds", "accuracy", "status", "macro_f1", "eval_samples", "images_per_second"),
     *("setup_seconds", "train_seconds", "eval_seconds", "compile_seconds", "peak_gpu_bytes", "energy_joules"),
@@ -22,11 +22,12 @@ COLUMNS = (
 
 
 def guard(text: str) -> str:
-    return f"'{text}" if FORMULA.match(text) else text
+    return f"'{text}" if NEEDS_GUARD.search(text) else text
 
 
-def unguard(text: str) -> str:
-    return text[1:] if text.startswith("'") and FORMULA.match(text) else text
+def unguard(cell: str) -> str:
+    cell = cell.lstrip()
+    return cell[1:] if cell.startswith("'") and NEEDS_GUARD.search(cell[1:]) else cell.strip()
 
 
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

@@ -1,0 +1,130 @@
+"""Two results folders, such as one study on two machines: variant by variant, and what differs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from windtunnel.config.errors import BadInput
+from windtunnel.config.machine import Machine
+from windtunnel.config.resolved import Frozen, flatten, spell
+from windtunnel.study.record import Trial
+from windtunnel.study.results import Results, read_results
+from windtunnel.study.verdicts.compare import compare
+from windtunnel.study.verdicts.decide import Paired, Run, by_variant
+from windtunnel.study.verdicts.means import finished_pairs
+from windtunnel.study.verdicts.summarise import trials_by_variant
+from windtunnel.study.verdicts.summary import Comparison, Rules
+
+Topic = Literal["machine", "libraries", "config", "code", "data"]
+APART = "The folders' trials were not interleaved: whatever else changed between them is in these figures."
+
+
+class Difference(Frozen):
+    topic: Topic
+    key: str
+    first: str | None
+    second: str | None
+    variants: tuple[str, ...] = ()  # that it concerns; empty for the machine and the libraries
+
+
+class FolderComparison(Frozen):
+    format: Literal[1] = 1
+    first: str
+    second: str
+    rules: Rules
+    variants: tuple[Comparison, ...]  # each in the second folder, against itself in the first
+    only_in_first: tuple[str, ...]
+    only_in_second: tuple[str, ...]
+    differences: tuple[Difference, ...]
+    notes: tuple[str, ...]
+
+
+def compare_folders(
+    first: Path,
+    second: Path,
+    margin: float | None = None,
+    accuracy_loss: float | None = None,
+    sequential: bool | None = None,
+) -> FolderComparison:
+    """What is not given is as the first folder's study had it."""
+    a, b = read_results(first), read_results(second)
+    old, new = trials_by_variant(a.plan, a.trials), trials_by_variant(b.plan, b.trials)
+    shared = [name for name in old if name in new]
+    if not shared:
+        raise BadInput(f"{first} and {second} have no variant in common. Run the same study for both.")
+    stopped_early = a.summary.rules.sequential or b.summary.rules.sequential
+    rules = Rules(
+        margin=margin or a.summary.rules.margin,
+        accuracy_loss=accuracy_loss or a.summary.rules.accuracy_loss,
+        sequential=stopped_early if sequential is None else sequential,
+    )
+    return FolderComparison(
+        first=str(first),
+        second=str(second),
+        rules=rules,
+        variants=tuple(_compare(name, new[name], old[name], rules, len(shared)) for name in shared),
+        only_in_first=tuple(name for name in old if name not in new),
+        only_in_second=tuple(name for name in new if name not in old),
+        differences=(*_machine_differences(a, b), *_variant_differences(a, b, old, new, shared)),
+        notes=(APART, *(f"{name}: {note}" for name in shared for note in _notes(new[name], old[name]))),
+    )
+
+
+def _compare(name: str, new: Sequence[Trial], old: Sequence[Trial], rules: Rules, count: int) -> Comparison:
+    own, other = (by_variant(map(Run.of, trials), [name])[name] for trials in (new, old))
+    return compare(name, name, Paired.of(own, other), rules, count)
+
+
+def _notes(new: Sequence[Trial], old: Sequence[Trial]) -> Iterator[str]:
+    pairs = finished_pairs(new, old)
+    if copies := sum(own == other for own, other in pairs):
+        yield f"{copies} of {len(pairs)} pairs are one stored trial on both sides, and so show nothing."
+    for which, trials in (("first", old), ("second", new)):
+        flags = Counter(flag for trial in trials for flag in (*trial.noise, trial.status) if flag != "ok")
+        if flags:
+            counts = ", ".join(f"{count} {flag}" for flag, count in sorted(flags.items()))
+            yield f"Of its {len(trials)} trials in the {which} folder: {counts}."
+
+
+def _machine_differences(a: Results, b: Results) -> Iterator[Difference]:
+    first, second = a.plan.machine, b.plan.machine
+    for key, old, new in _changed(_hardware(first), _hardware(second)):
+        yield Difference(topic="machine", key=key, first=old, second=new)
+    for key, old, new in _changed(first.libraries, second.libraries):
+        yield Difference(topic="libraries", key=key, first=old, second=new)
+
+
+def _hardware(machine: Machine) -> dict[str, Any]:
+    names = Counter(gpu.name for gpu in machine.gpus)
+    cards = ", ".join(f"{count} x {name}" for name, count in names.items()) or "none"
+    memory = sorted({gpu.memory_bytes for gpu in machine.gpus if gpu.memory_bytes})
+    rest = machine.model_dump(exclude={"format", "gpus", "libraries"})
+    return {"gpus": cards, "gpu_memory_bytes": ", ".join(map(str, memory)) or None} | rest
+
+
+def _variant_differences(
+    a: Results, b: Results, old: dict[str, list[Trial]], new: dict[str, list[Trial]], shared: Sequence[str]
+) -> Iterator[Difference]:
+    """A difference that several variants have is listed once."""
+    found: dict[tuple[str, str | None, str | None], list[str]] = {}
+    for name in shared:
+        for change in _changed(_inputs(a, name, old[name]), _inputs(b, name, new[name])):
+            found.setdefault(change, []).append(name)
+    topics: dict[str, Topic] = {"code_digest": "code", "data_digest": "data"}
+    for (key, first, second), names in found.items():
+        topic = topics.get(key, "config")
+        yield Difference(topic=topic, key=key, first=first, second=second, variants=tuple(names))
+
+
+def _inputs(results: Results, name: str, trials: Sequence[Trial]) -> dict[str, Any]:
+    variant = results.plan.variant(name)
+    data = ", ".join(sorted({trial.data_digest for trial in trials})) or None
+    return flatten(variant.config.model_dump()) | {"code_digest": variant.code_digest, "data_digest": data}
+
+
+def _changed(old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, str | None, str | None]]:
+    for key in old | new:
+        if old.get(key) != new.get(key):
+            first, second = (None if side.get(key) is None else spell(side[key]) for side in (old, new))
+            yield key, first, second

@@ -1,0 +1,152 @@
+"""Verdicts from a table: a run's own trials.csv, or one measured elsewhere."""
+
+import logging
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from windtunnel.config.errors import BadInput, suggest
+from windtunnel.study.verdicts.compare import judge_runs
+from windtunnel.study.verdicts.decide import Rounds, Run, by_variant
+from windtunnel.study.verdicts.numbers import read_measurements, readings
+from windtunnel.study.verdicts.sheet import Row, Sheet, column_name, read_sheet
+from windtunnel.study.verdicts.summary import Rules, Summary
+from windtunnel.study.verdicts.table import unguard
+
+log = logging.getLogger(__name__)
+
+REQUIRED = ("variant", "seed", "seconds", "accuracy")
+JUDGED = ("judged_reference", "judged_repeats", "judged_margin", "judged_accuracy_loss")
+OPTIONAL = ("status", "eval_samples", "data", *JUDGED)
+FAILURES = ("diverged", "out_of_memory", "unsupported", "failed")
+STATUSES = {
+    **dict.fromkeys(("ok", "finished", "done", "completed", "success"), "ok"),
+    **{status: status for status in FAILURES},
+    **{"oom": "out_of_memory", "killed": "failed", "error": "failed", "crashed": "failed"},
+}
+
+
+def judge_table(
+    path: Path,
+    reference: str | None = None,
+    margin: float | None = None,
+    accuracy_loss: float | None = None,
+    sequential: bool | None = None,
+) -> Summary:
+    """What is not given comes from the table's judged_ columns, else from the defaults."""
+    sheet = read_sheet(path, REQUIRED, OPTIONAL)
+    if not sheet.rows:
+        raise BadInput(f"{path} has a header and no trials. Add one row for each trial.")
+    table = by_variant(_runs(sheet))
+    reference = _reference(path, table, reference if reference is not None else _stated(sheet, "reference"))
+    usual = Rules()
+    rules = Rules(
+        margin=margin or _stated_share(sheet, "margin") or usual.margin,
+        accuracy_loss=accuracy_loss or _stated_share(sheet, "accuracy_loss") or usual.accuracy_loss,
+        sequential=(_stated(sheet, "repeats") or "").lower() == "auto" if sequential is None else sequential,
+    )
+    _warn_of_slips(table, reference)
+    return judge_runs(table, reference, rules)
+
+
+def _runs(sheet: Sheet) -> list[Run]:
+    keys = _keys(sheet.rows)
+    statuses = [_status(row) for row in sheet.rows]
+    finished = [row for row, status in zip(sheet.rows, statuses, strict=True) if status == "ok"]
+    measured = iter(read_measurements(sheet, finished))
+    runs = []
+    for row, (name, seed), status in zip(sheet.rows, keys, statuses, strict=True):
+        seconds, accuracy = next(measured) if status == "ok" else (None, None)
+        synthetic = row.text("data").lower() == "synthetic"
+        runs.append(Run(name, seed, seconds, accuracy, status, _eval_samples(row), synthetic))
+    return runs
+
+
+def _keys(rows: Sequence[Row]) -> list[tuple[str, int | str]]:
+    lines: dict[tuple[str, int | str], int] = {}
+    for row in rows:
+        for column in ("variant", "seed"):
+            if not row.text(column):
+                raise row.refusal(f"{column} is empty. Fill it in, or delete the row if it is not a trial.")
+        whole = _whole(row.text("seed"))
+        key = unguard(row.cells["variant"]), row.text("seed") if whole is None else whole
+        if key in lines:
+            raise row.refusal(
+                f"{key[0]!r} with seed {key[1]} is also on line {lines[key]}. Delete one, or number the "
+                "rounds in the seed column: trials are paired by it."
+            )
+        lines[key] = row.line
+    return list(lines)
+
+
+def _whole(text: str) -> int | None:
+    """Also as a spreadsheet formats one: 7.00, 007 or 10,000."""
+    values = readings(text.removeprefix("'")).values()
+    return max((int(v) for v in values if v.adjusted() < 30 and v == v.to_integral_value()), default=None)
+
+
+def _status(row: Row) -> str:
+    text = row.text("status")
+    if text and column_name(text) not in STATUSES:
+        raise row.refusal(f"status is {text!r}: write ok, {', '.join(FAILURES[:-1])} or {FAILURES[-1]}.")
+    return STATUSES[column_name(text)] if text else "ok"
+
+
+def _eval_samples(row: Row) -> int | None:
+    count = _whole(row.text("eval_samples"))
+    return count if count and count > 0 else None
+
+
+def _stated(sheet: Sheet, rule: str) -> str | None:
+    column = f"judged_{rule}"
+    values = {unguard(row.cells[column]): row for row in sheet.rows if row.text(column)}
+    if len(values) > 1:
+        first, second = list(values)[:2]
+        raise values[second].refusal(
+            f"{column} is {second!r}, but {first!r} in other rows. Make them agree, or delete the column."
+        )
+    return next(iter(values), None)
+
+
+def _stated_share(sheet: Sheet, rule: str) -> float | None:
+    text = _stated(sheet, rule)
+    if text is None:
+        return None
+    return read_share(text, f"{sheet.rows[0].path}: judged_{rule}")
+
+
+def read_share(text: str, what: str) -> float:
+    """0.03, 0,03 or 3%."""
+    number = text.strip().removesuffix("%")
+    values = [float(v / (100 if number != text.strip() else 1)) for v in readings(number.strip()).values()]
+    shares = [value for value in values if 0 < value <= 1]
+    if not shares:
+        raise BadInput(f"{what} is {text!r}: write a fraction above 0 and up to 1, such as 0.03, or 3%.")
+    return shares[0]
+
+
+def _reference(path: Path, table: dict[str, Rounds], wanted: str | None) -> str:
+    if wanted in table:
+        return wanted
+    names = f"Its variants are {', '.join(map(repr, table))}."
+    if wanted is None:
+        raise BadInput(f"Say with --reference which variant of {path} to compare the others with. {names}")
+    alike = [name for name in table if _loosely(name) == _loosely(wanted)]
+    if len(alike) != 1:
+        raise BadInput(f"{path} has no variant {wanted!r}.{suggest(wanted, table)} {names}")
+    return alike[0]
+
+
+def _loosely(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def _warn_of_slips(table: dict[str, Rounds], reference: str) -> None:
+    spellings: dict[str, str] = {}
+    for name, rounds in table.items():
+        first = spellings.setdefault(_loosely(name), name)
+        if first != name:
+            log.warning("%r and %r count as two variants. If they are one, spell them alike.", first, name)
+        if alone := sum(seed not in table[reference] for seed in rounds):
+            text = "%r: %d of its %d trials are in no pair, as %r has no trial with their seed."
+            log.warning(text, name, alone, len(rounds), reference)

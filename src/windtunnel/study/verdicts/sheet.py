@@ -1,0 +1,127 @@
+"""A table as spreadsheets and people save it, as named cells of text."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from windtunnel.config.errors import BadInput
+
+DELIMITERS = ",;\t|"
+BOMS = {  # UTF-32's begin like UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+INVISIBLE = re.compile("[\ufeff\u200b]")
+UNIT = re.compile(r"\((s|sec|%)\)|\[(s|sec|%)\]")
+
+
+@dataclass(frozen=True)
+class Row:
+    path: Path
+    line: int
+    cells: dict[str, str]  # by column, untrimmed
+
+    def text(self, column: str) -> str:
+        return INVISIBLE.sub("", self.cells.get(column, "")).strip()
+
+    def refusal(self, problem: str) -> BadInput:
+        return BadInput(f"{self.path}, line {self.line}: {problem}")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    delimiter: str
+    headings: dict[str, str]  # each column's heading, as written
+    rows: list[Row]
+
+
+def column_name(heading: str) -> str:
+    return re.sub(r"[\W_]+", "_", UNIT.sub("", heading.casefold())).strip("_")
+
+
+def read_sheet(path: Path, required: Sequence[str], optional: Collection[str]) -> Sheet:
+    """The header is the first row that names every required column. Other columns are ignored."""
+    text = _decode(path)
+    nearest: list[str] = []
+    for delimiter in DELIMITERS:
+        lines = _lines(path, text, delimiter)
+        for line, cells in lines:
+            names = [column_name(cell) for cell in cells]
+            if set(required) <= set(names):
+                places = _places(Row(path, line, {}), names, {*required, *optional})
+                rows = list(_rows(path, lines, cells, places))
+                return Sheet(delimiter, {name: cells[place] for name, place in places.items()}, rows)
+            nearest = max(nearest, [name for name in required if name in names], key=len)
+    missing = ", ".join(name for name in required if name not in nearest)
+    raise BadInput(f"{path} has no column named {missing}. Its header must have {', '.join(required)}.")
+
+
+def _decode(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise BadInput(
+            f"Can't read {path}: {error.strerror}. Give a CSV file or a results folder."
+        ) from error
+    if raw.startswith(WORKBOOKS):
+        raise BadInput(f"{path} is a workbook or an archive. Save the sheet as CSV.")
+    encodings = [encoding for bom, encoding in BOMS.items() if raw.startswith(bom)][:1]
+    if not encodings and b"\0" in raw[:200]:
+        encodings = ["utf-16-be" if raw[::2].count(0) > raw[1::2].count(0) else "utf-16-le"]
+    for encoding in encodings or ["utf-8-sig", "cp1252"]:
+        try:
+            return raw.decode(encoding).rstrip("\x1a")
+        except UnicodeDecodeError:
+            continue
+    raise BadInput(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+
+
+def _lines(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    first = 1
+    try:
+        for cells in reader:
+            yield first, cells
+            first = reader.line_num + 1
+    except csv.Error as error:
+        raise Row(path, first, {}).refusal(f"{error}. Look for a quote that is not closed.") from error
+
+
+def _places(header: Row, names: list[str], wanted: set[str]) -> dict[str, int]:
+    for name in sorted(wanted):
+        if names.count(name) > 1:
+            raise header.refusal(f"two columns are named {name}. Rename or remove one.")
+    return {name: place for place, name in enumerate(names) if name in wanted}
+
+
+def _rows(
+    path: Path, lines: Iterator[tuple[int, list[str]]], header: list[str], places: dict[str, int]
+) -> Iterator[Row]:
+    width = max(place for place, heading in enumerate(header) if heading.strip()) + 1
+    for line, cells in lines:
+        row = Row(path, line, {name: cells[place] for name, place in places.items() if place < len(cells)})
+        if _is_filler(row, cells):
+            continue
+        if any(cell.strip() for cell in cells[max(width, len(header)) :]):
+            raise row.refusal(
+                f"it has {len(cells)} cells, and the header {width}. Put quotes around a cell that holds "
+                "the separator, such as a number with a decimal comma."
+            )
+        yield row
+
+
+def _is_filler(row: Row, cells: list[str]) -> bool:
+    """A blank row, a rule, a comment, or the header again where two files were joined."""
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    if len(filled) == 1 and filled[0].startswith("#"):
+        return True
+    if all(re.fullmatch(r"[-=:+\ufeff]+", cell) for cell in filled):
+        return True
+    return bool(row.cells) and all(column_name(cell) == name for name, cell in row.cells.items())
