@@ -49,11 +49,12 @@ def _check_size(size: int) -> None:
 def _zip_members(file: IO[bytes]) -> dict[str, bytes]:
     members = {}
     with zipfile.ZipFile(file) as archive:
-        parts = [m for m in archive.infolist() if not m.is_dir() and is_part(PurePath(m.filename))]
-        _check_size(sum(part.file_size for part in parts))
-        for part in parts:
+        named = {m.filename.replace("\\", "/"): m for m in archive.infolist()}  # as PowerShell writes them
+        parts = {name: m for name, m in named.items() if not name.endswith("/") and is_part(PurePath(name))}
+        _check_size(sum(part.file_size for part in parts.values()))
+        for name, part in parts.items():
             with archive.open(part) as member:
-                members[part.filename] = member.read(part.file_size)
+                members[name] = member.read(part.file_size)
     return members
 
 

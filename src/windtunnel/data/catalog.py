@@ -1,4 +1,4 @@
-"""The data sets by name: each is downloaded, imported or made once, and then read from the project's state."""
+"""The data sets by name: each is downloaded, imported or made once, then read from the project's state."""
 
 import logging
 from dataclasses import dataclass

@@ -134,7 +134,7 @@ def _from_planes(rows: np.ndarray) -> np.ndarray:
 
 def _python_batch(content: bytes, cifar: Cifar) -> Batch:
     entries = pickles.load(content)
-    key = "labels" if cifar is CIFAR10 else "fine_labels"
+    key = "labels" if cifar.name == "cifar10" else "fine_labels"
     if "data" not in entries or key not in entries:
         raise Flaw(f"is not a batch of {cifar.title}, which has the entries data and {key}")
     rows = entries["data"]
@@ -144,7 +144,7 @@ def _python_batch(content: bytes, cifar: Cifar) -> Batch:
 
 
 def _binary_batch(content: bytes, cifar: Cifar) -> Batch:
-    head = 1 if cifar is CIFAR10 else 2  # a coarse label comes before the fine one
+    head = 1 if cifar.name == "cifar10" else 2  # a coarse label comes before the fine one
     if len(content) % (head + PIXELS):
         raise Flaw(f"is cut short or not {cifar.title}: its size is no multiple of {head + PIXELS:,} bytes")
     rows = np.frombuffer(content, np.uint8).reshape(-1, head + PIXELS)

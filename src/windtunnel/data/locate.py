@@ -110,12 +110,14 @@ def _levels(top: Path) -> Iterator[tuple[list[Path], list[Path]]]:
         budget -= len(entries)
         files = [Path(entry.path) for entry in entries if os.path.isfile(entry)]  # noqa: PTH113
         yield list(filter(is_part, files)), archives
-        archives = archives + [f for f in files if _is_archive(f, named=f.parent != top)]
+        archives = [*archives, *filter(_is_archive, files)]
         folders = [Path(entry.path) for entry in entries if os.path.isdir(entry)]  # noqa: PTH112
 
 
-def _is_archive(file: Path, named: bool) -> bool:
-    return file.name.lower().endswith(ARCHIVES) and (not named or "cifar" in file.name.lower())
+def _is_archive(file: Path) -> bool:
+    """Among other files, only one that is named for CIFAR, and is no checkpoint."""
+    name = file.name.lower()
+    return "cifar" in name and name.endswith(ARCHIVES) and not name.endswith((".pth.tar", ".pt.tar"))
 
 
 def _list(folder: Path, limit: int = ENTRIES, required: bool = False) -> list[os.DirEntry[str]]:
