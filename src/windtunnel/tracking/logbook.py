@@ -4,7 +4,6 @@ import getpass
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -110,15 +109,13 @@ class Logbook:
 
     def _experiment(self) -> str:
         """A deleted experiment keeps its name, so its successor gets a number."""
-        base = self.destination.experiment
-        for number in count(1):
-            name = base if number == 1 else f"{base}-{number}"
-            found = self.client.get_experiment_by_name(name)
-            if found is None:
-                return self._create_experiment(name)
+        name, number = self.destination.experiment, 1
+        while found := self.client.get_experiment_by_name(name):
             if found.lifecycle_stage == "active":
-                break
-        return str(found.experiment_id)
+                return str(found.experiment_id)
+            number += 1
+            name = f"{self.destination.experiment}-{number}"
+        return self._create_experiment(name)
 
     def _create_experiment(self, name: str) -> str:
         from mlflow.exceptions import MlflowException
