@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from windtunnel.study.verdicts.sheet import Row, Sheet
 
-SPACES = " \u00a0\u202f\u2009'\u2019"  # that group thousands
+SPACES = " '\u2019"  # that group thousands
 UNITS = {"seconds": r"\s*(s|secs?|seconds?)$", "accuracy": r"\s*%$"}
 NUMBER = {
     mark: re.compile(

@@ -2,7 +2,9 @@
 
 import logging
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from windtunnel.config.errors import BadInput, suggest
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 REQUIRED = ("variant", "seed", "seconds", "accuracy")
 JUDGED = ("judged_reference", "judged_repeats", "judged_margin", "judged_accuracy_loss")
 OPTIONAL = ("status", "eval_samples", "data", *JUDGED)
+TOTALS = ("total", "grand_total", "sum", "average", "mean", "median")
 FAILURES = ("diverged", "out_of_memory", "unsupported", "failed")
 STATUSES = {
     **dict.fromkeys(("ok", "finished", "done", "completed", "success"), "ok"),
@@ -34,7 +37,7 @@ def judge_table(
     sequential: bool | None = None,
 ) -> Summary:
     """What is not given comes from the table's judged_ columns, else from the defaults."""
-    sheet = read_sheet(path, REQUIRED, OPTIONAL)
+    sheet = _without_totals(read_sheet(path, REQUIRED, OPTIONAL))
     if not sheet.rows:
         raise BadInput(f"{path} has a header and no trials. Add one row for each trial.")
     table = by_variant(_runs(sheet))
@@ -47,6 +50,17 @@ def judge_table(
     )
     _warn_of_slips(table, reference)
     return judge_runs(table, reference, rules)
+
+
+def _without_totals(sheet: Sheet) -> Sheet:
+    """Rows such as `Total` or `Average` under the trials would pass for variants."""
+    rows = list(sheet.rows)
+    counts = Counter(row.text("variant") for row in rows)
+    while rows and column_name(name := rows[-1].text("variant")) in TOTALS:
+        if counts[name] > 1 or rows[-1].text("status"):
+            break
+        log.warning("Line %d, %r, is taken for a sum of the trials and left out.", rows.pop().line, name)
+    return replace(sheet, rows=rows)
 
 
 def _runs(sheet: Sheet) -> list[Run]:

@@ -18,7 +18,11 @@ def rules_of(plan: Plan) -> Rules:
 
 
 def next_round(plan: Plan, trials: Sequence[Trial]) -> list[str]:
-    """The variants to run next, in the plan's order. Empty when all is settled or the budget would not do."""
+    """The variants to run next. Empty when all is settled, or when the round would overrun the budget.
+
+    The reference comes first. Rotated left by the round's number, it then runs before every variant in
+    round 0 and after every variant in round 1, so that drift widens the intervals and does not shift them.
+    """
     table = by_variant(map(Run.of, trials), (variant.name for variant in plan.variants))
     budget = plan.params.measure.budget_minutes * 60
     return choose_round(table, plan.reference, rules_of(plan), budget, plan.ladder)
@@ -27,10 +31,11 @@ def next_round(plan: Plan, trials: Sequence[Trial]) -> list[str]:
 def choose_round(
     table: dict[str, Rounds], reference: str, rules: Rules, budget_seconds: float, ladder: bool = False
 ) -> list[str]:
+    order = [reference, *(name for name in table if name != reference)]
     done = len(table[reference])
     if done == 0:
-        return list(table)
-    alive = [name for name, rounds in table.items() if _failures(rounds) < MOST_FAILURES]
+        return order
+    alive = [name for name in order if _failures(table[name]) < MOST_FAILURES]
     if reference not in alive or done >= MOST_ROUNDS:
         return []
     names = alive if done < LEAST_ROUNDS else _unsettled(table, alive, reference, rules, ladder)
@@ -43,7 +48,8 @@ def _unsettled(
 ) -> list[str]:
     pairs = [(reference, name) for name in alive if name != reference]
     if ladder:
-        pairs += [pair for pair in pairwise(table) if set(pair) <= set(alive)]
+        living = set(alive)
+        pairs += [pair for pair in pairwise(table) if living.issuperset(pair)]
     needed: set[str] = set()
     for other, name in pairs:
         if not Paired.of(table[name], table[other]).settled(rules, len(table) - 1):

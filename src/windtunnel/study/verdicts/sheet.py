@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,7 @@ class Row:
     cells: dict[str, str]  # by column, untrimmed
 
     def text(self, column: str) -> str:
-        return INVISIBLE.sub("", self.cells.get(column, "")).strip()
+        return _plain(self.cells.get(column, "")).strip()
 
     def refusal(self, problem: str) -> BadInput:
         return BadInput(f"{self.path}, line {self.line}: {problem}")
@@ -43,7 +44,12 @@ class Sheet:
 
 
 def column_name(heading: str) -> str:
-    return re.sub(r"[\W_]+", "_", UNIT.sub("", heading.casefold())).strip("_")
+    return re.sub(r"[\W_]+", "_", UNIT.sub("", _plain(heading).casefold())).strip("_")
+
+
+def _plain(text: str) -> str:
+    """Without invisible marks, and with wide letters, digits and spaces as the usual ones."""
+    return unicodedata.normalize("NFKC", INVISIBLE.sub("", text))
 
 
 def read_sheet(path: Path, required: Sequence[str], optional: Collection[str]) -> Sheet:
@@ -56,7 +62,7 @@ def read_sheet(path: Path, required: Sequence[str], optional: Collection[str]) -
             names = [column_name(cell) for cell in cells]
             if set(required) <= set(names):
                 places = _places(Row(path, line, {}), names, {*required, *optional})
-                rows = list(_rows(path, lines, cells, places))
+                rows = list(_rows(path, lines, places, len(cells), delimiter))
                 return Sheet(delimiter, {name: cells[place] for name, place in places.items()}, rows)
             nearest = max(nearest, [name for name in required if name in names], key=len)
     missing = ", ".join(name for name in required if name not in nearest)
@@ -73,7 +79,7 @@ def _decode(path: Path) -> str:
     if raw.startswith(WORKBOOKS):
         raise BadInput(f"{path} is a workbook or an archive. Save the sheet as CSV.")
     encodings = [encoding for bom, encoding in BOMS.items() if raw.startswith(bom)][:1]
-    if not encodings and b"\0" in raw[:200]:
+    if not encodings and raw[:200].count(0) > 10:
         encodings = ["utf-16-be" if raw[::2].count(0) > raw[1::2].count(0) else "utf-16-le"]
     for encoding in encodings or ["utf-8-sig", "cp1252"]:
         try:
@@ -102,14 +108,15 @@ def _places(header: Row, names: list[str], wanted: set[str]) -> dict[str, int]:
 
 
 def _rows(
-    path: Path, lines: Iterator[tuple[int, list[str]]], header: list[str], places: dict[str, int]
+    path: Path, lines: Iterator[tuple[int, list[str]]], places: dict[str, int], width: int, delimiter: str
 ) -> Iterator[Row]:
-    width = max(place for place, heading in enumerate(header) if heading.strip()) + 1
     for line, cells in lines:
         row = Row(path, line, {name: cells[place] for name, place in places.items() if place < len(cells)})
         if _is_filler(row, cells):
             continue
-        if any(cell.strip() for cell in cells[max(width, len(header)) :]):
+        if any(_is_trial(part, delimiter) for cell in cells for part in cell.splitlines()[1:]):
+            raise row.refusal("a quote is not closed, so the next rows would be lost. Close or remove it.")
+        if any(cell.strip() for cell in cells[width:]):
             raise row.refusal(
                 f"it has {len(cells)} cells, and the header {width}. Put quotes around a cell that holds "
                 "the separator, such as a number with a decimal comma."
@@ -117,10 +124,15 @@ def _rows(
         yield row
 
 
+def _is_trial(line: str, delimiter: str) -> bool:
+    """Whether a line inside a cell has three numbers, as a seed, seconds and accuracy would be."""
+    return sum(part.strip(' "')[:1].isdigit() for part in line.split(delimiter)) >= 3
+
+
 def _is_filler(row: Row, cells: list[str]) -> bool:
     """A blank row, a rule, a comment, or the header again where two files were joined."""
     filled = [cell.strip() for cell in cells if cell.strip()]
-    if len(filled) == 1 and filled[0].startswith("#"):
+    if len(filled) == 1 and filled[0].startswith(("#", "```")):
         return True
     if all(re.fullmatch(r"[-=:+\ufeff]+", cell) for cell in filled):
         return True

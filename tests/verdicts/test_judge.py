@@ -1,0 +1,161 @@
+import json
+import re
+
+import pytest
+import typer
+from builders import make_machine, make_plan, make_trial, make_variant
+from typer.testing import CliRunner
+
+from windtunnel.cli.judge import judge
+from windtunnel.config.errors import BadInput
+from windtunnel.study.results import write_results
+from windtunnel.study.verdicts.rejudge import judge_table
+
+CLEAN = """variant,seed,seconds,accuracy
+plain,0,1250.5,0.9051
+café,0,801.25,0.9043
+plain,1,1262,0.9032
+café,1,795.5,0.9047
+plain,2,1244.125,0.9066
+café,2,810.4,0.9058
+"""
+HEADER, BODY = CLEAN.split("\n", 1)
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+PERCENT = re.sub(r"0\.(\d\d)(\d\d)\n", r"\1.\2\n", CLEAN)
+SAVED = {
+    "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 without a bom": CLEAN.encode("utf-16-be"),
+    "german excel": ("sep=;\n" + GERMAN).encode("cp1252"),
+    "german thousands": GERMAN.replace(";12", ";1.2"),
+    "french thousands": GERMAN.replace(";12", ";1\u202f2"),
+    "english thousands": re.sub(r",1(2[\d.]+),", r',"1,\1",', CLEAN),
+    "quoted decimal commas": re.sub(r"(\d+)\.(\d+)", r'"\1,\2"', CLEAN),
+    "percent signs": re.sub(r"(\d)\n", r"\1 %\n", PERCENT),
+    "percent heading": PERCENT.replace("accuracy", "Accuracy (%)"),
+    "bare percent": PERCENT,
+    "units": re.sub(r"(\d),0\.", r"\1 s,0.", CLEAN),
+    "headings and padding": " Variant , SEED,Seconds (s), Accuracy \n" + BODY.replace(",", " , "),
+    "title, blanks and a total": f"Runs, May\n,,,\n{HEADER}\n\n{BODY},,,\n# done\nTotal,6,6163.775,5.4297\n",
+    "extra columns": "".join(f"x,{line},y\n" for line in CLEAN.splitlines()),
+    "joined files": CLEAN.replace("plain,1", f"{HEADER}\nplain,1"),
+    "formatted seeds": CLEAN.replace("café,1,", "café,1.00,"),
+    "markdown": "```\n" + f"{HEADER}\n---,---,---,---\n{BODY}".replace(",", " | ") + "```\n",
+}
+REFUSED = {
+    "line 2: seconds is 'NaN'": CLEAN.replace("1250.5", "NaN"),
+    "line 2: seconds is '1e999'": CLEAN.replace("1250.5", "1e999"),
+    "line 2: seconds is '0'": CLEAN.replace("1250.5", "0"),
+    "line 2: seconds is '20:50'": CLEAN.replace("1250.5", "20:50"),
+    "line 3: accuracy is empty": CLEAN.replace("0.9043", ""),
+    "line 3: accuracy is '-0.9'": CLEAN.replace("0.9043", "-0.9"),
+    "line 2: accuracy 0.9051 looks like a fraction, but line 3": CLEAN.replace("0.9043", "90.43"),
+    "the heading says %": CLEAN.replace("accuracy", "accuracy %"),
+    "line 8: 'plain' with seed 0 is also on line 2": CLEAN + "plain,0,1,0.9\n",
+    "line 3: variant is empty": CLEAN.replace("café,0", ",0"),
+    "line 2: it has 6 cells": CLEAN.replace(".", ","),
+    "may be 1.250 or 1250": "variant;seed;seconds;accuracy\nplain;0;1.250;90%\n",
+    "line 2: a quote is not closed": CLEAN.replace("accuracy", "accuracy,note").replace(
+        "\nca", ',"hm\nca', 1
+    ),
+    "line 2: status is 'meh'": f"{HEADER},status\nplain,0,1,0.9,meh\n",
+    "two columns are named seconds": CLEAN.replace("accuracy", "accuracy,Seconds"),
+    "no column named seconds": CLEAN.replace("seconds", "minutes"),
+    "no column named variant": "",
+    "no trials": HEADER,
+    "Save the sheet as CSV": b"PK\x03\x04",
+    "Did you mean plains?": CLEAN.replace("plain", "plains"),
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content):
+        path = tmp_path / "table.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+def command(*arguments):
+    app = typer.Typer()
+    app.command()(judge)
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(save, form):
+    assert judge_table(save(SAVED[form]), "plain") == judge_table(save(CLEAN), "plain")
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_wrong_or_ambiguous_is_refused(save, message):
+    with pytest.raises(BadInput, match=re.escape(message)):
+        judge_table(save(REFUSED[message]), "plain")
+
+
+def test_likely_slips_are_pointed_out(save, caplog):
+    judge_table(save(CLEAN.replace("café,2", "Café,7")), "plain")
+    assert "count as two variants" in caplog.text
+    assert "1 of its 1 trials are in no pair" in caplog.text
+
+
+def test_json_is_shaped_as_the_summary(save):
+    summary = json.loads(command(save(CLEAN), "--reference", "plain", "--json"))
+    assert (summary["format"], summary["reference"], summary["best"]) == (1, "plain", "café")
+    found = summary["variants"][1]
+    assert (found["trials"], found["time_verdict"], found["accuracy_verdict"]) == (3, "faster", "kept")
+    assert found["speedup"]["low"] < found["speedup"]["estimate"] == pytest.approx(1.561, abs=1e-3)
+
+
+def test_options_set_the_rules(save):
+    options = "--reference", "plain", "--json", "--margin", "90%", "--accuracy-loss", "0.0001"
+    found = json.loads(command(save(CLEAN), *options))["variants"][1]
+    assert (found["time_verdict"], found["accuracy_verdict"]) == ("same", "unresolved")
+
+
+def test_the_terminal_gets_a_table(save):
+    assert "faster" in command(save(CLEAN), "--reference", "plain")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "--reference"),
+        (["--margin", "3"], "--margin is '3'"),
+        (["--margin", "nan"], "--margin is 'nan'"),
+        (["--accuracy-loss", "1"], "write 1%"),
+        (["."], "is not a folder"),
+    ],
+)
+def test_bad_options_are_refused(save, options, message):
+    with pytest.raises(BadInput, match=message):
+        command(save(CLEAN), *options)
+
+
+def test_two_folders_are_compared_and_their_differences_listed(tmp_path):
+    old = [make_variant("a"), make_variant("b"), make_variant("gone")]
+    new = [make_variant("a"), make_variant("b", {"train.amp": "bf16"}, code_digest="new")]
+    machine = make_machine((9, 0), name="H200").model_copy(update={"libraries": {"torch": "2.14.1"}})
+    before = [make_trial(v, seed, 50 + seed) for v in old for seed in range(3)]
+    after = [make_trial(v, seed, 25 + seed / 2, data_digest="other") for v in new for seed in range(3)]
+    write_results(tmp_path / "old", make_plan(old), before, [])
+    write_results(tmp_path / "new", make_plan(new, machine=machine), after, [])
+    found = json.loads(command(tmp_path / "old", tmp_path / "new", "--json"))
+    assert [(v["name"], v["speedup"]["estimate"]) for v in found["variants"]] == [
+        (n, pytest.approx(2)) for n in "ab"
+    ]
+    assert found["only_in_first"] == ["gone"]
+    assert {(d["topic"], d["key"], d["second"], *d["variants"]) for d in found["differences"]} == {
+        ("machine", "gpus", "1 x H200"),
+        ("libraries", "python", None),
+        ("libraries", "torch", "2.14.1"),
+        ("config", "train.amp", "bf16", "b"),
+        ("code", "code_digest", "new", "b"),
+        ("data", "data_digest", "other", "a", "b"),
+    }
+    assert "train.amp: off -> bf16 (in b)" in command(tmp_path / "old", tmp_path / "new")
+    assert "one stored trial on both sides" in command(tmp_path / "old", tmp_path / "old")
+    assert json.loads(command(tmp_path / "old", "--json"))["reference"] == "a"
