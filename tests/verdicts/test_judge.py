@@ -25,6 +25,7 @@ PERCENT = re.sub(r"0\.(\d\d)(\d\d)\n", r"\1.\2\n", CLEAN)
 SAVED = {
     "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": CLEAN.replace("\n", "\r"),
+    "padded with nul": CLEAN.replace("plain,0", "plain\0,0"),
     "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
     "utf-16 without a bom": CLEAN.encode("utf-16-be"),
     "german excel": ("sep=;\n" + GERMAN).encode("cp1252"),

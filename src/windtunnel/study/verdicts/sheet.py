@@ -83,7 +83,7 @@ def _decode(path: Path) -> str:
         encodings = ["utf-16-be" if raw[::2].count(0) > raw[1::2].count(0) else "utf-16-le"]
     for encoding in encodings or ["utf-8-sig", "cp1252"]:
         try:
-            return raw.decode(encoding).rstrip("\x1a")
+            return raw.decode(encoding).replace("\0", "").rstrip("\x1a")  # old exports pad with these
         except UnicodeDecodeError:
             continue
     raise BadInput(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
