@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -91,6 +92,13 @@ def history(project, run, key):
 
 def artifact(project, run, name):
     return Path(client_of(project).download_artifacts(run.info.run_id, name)).read_text()
+
+
+def eventually(read):
+    deadline = time.monotonic() + 60
+    while not (value := read()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return value
 
 
 def free_port():

@@ -1,5 +1,4 @@
 import shutil
-import time
 
 import pytest
 from builders import make_failure, make_plan, make_trial, make_variant
@@ -9,6 +8,7 @@ from tracking.bench import (
     artifact,
     batch_trial,
     client_of,
+    eventually,
     history,
     make_sample,
     runs_of,
@@ -34,19 +34,12 @@ def _no_notice(caplog):
     assert [record.message for record in caplog.get_records("call") if record.levelname != "INFO"] == []
 
 
-def eventually(read):
-    deadline = time.monotonic() + 60
-    while not (value := read()) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return value
-
-
 def test_a_trial_becomes_one_run(project):
     origin = batch_trial().origin.model_copy(update={"git_commit": "abc123", "dvc_experiment": "tidy-owl"})
     trial = batch_trial(256, seed=2, origin=origin.model_copy(update={"overrides": {"train.amp": "off"}}))
     track(project, trial)
     (run,) = runs_of(project)
-    assert (run.info.run_name, run.info.status) == ("tuned train.amp=off seed=2", "FINISHED")
+    assert (run.info.run_name, run.info.status) == ("tuned amp=off seed=2", "FINISHED")
     assert run.info.end_time - run.info.start_time == 50_000
     params = {"train.batch_size": "256", "effective_batch": "256", "seed": "2", "train.pin_memory": "false"}
     assert params.items() <= run.data.params.items()
@@ -68,6 +61,7 @@ def test_curves_arrive_during_the_trial_and_only_once(project, monkeypatch):
         start(tracker, trial)
         (run,) = eventually(lambda: [run for run in runs_of(project) if run.data.metrics.get("epoch") == 3])
         assert run.info.status == "RUNNING"
+        assert history(project, run, content.CPU_METRIC) == [(0, 50.0)]
         tracker.trial_ended(store(project, trial))
         assert runs_of(project)[0].info.status == "FINISHED"
     assert len(history(project, run, "eval_accuracy")) == 3
@@ -112,7 +106,7 @@ def test_a_study_is_logged_once_and_linked_to_its_trials(project, tmp_path):
     for _ in range(2):
         Tracker(project, Params()).log_study(plan, trials, results)
     (study,) = runs_of(project, kind="study")
-    assert (study.info.run_name, study.info.status) == ("study speedups train.batch_size=256", "FINISHED")
+    assert (study.info.run_name, study.info.status) == ("study speedups batch_size=256", "FINISHED")
     assert study.data.metrics == {"seconds": 12.5, "accuracy": 0.9}
     assert study.data.params["train.batch_size"] == "256"
     assert artifact(project, study, "figures/time.png") == "figures/time.png"

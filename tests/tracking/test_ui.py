@@ -9,7 +9,16 @@ import psutil
 import pytest
 import requests
 from builders import make_plan, make_variant
-from tracking.bench import batch_trial, client_of, free_port, python, runs_of, track, write_results
+from tracking.bench import (
+    batch_trial,
+    client_of,
+    eventually,
+    free_port,
+    python,
+    runs_of,
+    track,
+    write_results,
+)
 
 from windtunnel.cli.mlflow_commands import ui
 from windtunnel.config.errors import BadInput
@@ -52,7 +61,8 @@ def served(tmp_path_factory, empty_database):
 def page(browser, served):
     def stay_local(route):
         local = urlsplit(route.request.url).netloc == urlsplit(served[1]).netloc
-        route.continue_() if local else route.abort()
+        # MLflow's chat panel looks for language models on the machine.
+        route.continue_() if local and "/mlflow/assistant/" not in route.request.url else route.abort()
 
     with browser.new_context(viewport={"width": 1500, "height": 1000}, service_workers="block") as context:
         context.route("**/*", stay_local)
@@ -70,11 +80,22 @@ def test_the_ui_serves_a_moved_projects_artifacts(served):
     assert fetch_log(url, runs[0]) == f"log of {runs[0].data.tags['windtunnel.trial']}"
 
 
+def test_the_ui_follows_a_study_that_sees_the_project_under_another_path(served, tmp_path, monkeypatch):
+    """As one in a container does."""
+    mount = tmp_path / "mount"
+    mount.symlink_to(served[0].home)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "container")
+    track(Project(mount, mount), batch_trial(16))
+    (run,) = runs_of(Project(mount, mount), "container")
+    mount.unlink()
+    assert eventually(lambda: fetch_log(served[1], run) == "log of 100000-1")
+
+
 @pytest.mark.browser
 def test_three_batch_sizes_can_be_compared(served, page, tmp_path):
     page.goto(served[1])
     for size in SIZES:
-        link = page.get_by_role("link", name=f"tuned train.batch_size={size} seed=0")
+        link = page.get_by_role("link", name=f"tuned batch_size={size} seed=0")
         page.get_by_role("row").filter(has=link).get_by_role("checkbox", name="row selection").check()
     page.screenshot(path=tmp_path / "table.png")
     page.get_by_role("button", name="Compare", exact=True).click()

@@ -146,7 +146,9 @@ def _plain(text: str) -> str:
 
 
 def _name(subject: str, overrides: Mapping[str, str], ending: str) -> str:
-    name = " ".join([subject, *(f"{key}={value}" for key, value in overrides.items())])
+    """MLflow's table shows few characters, so `train.` is left out of the keys."""
+    changes = (f"{key.removeprefix('train.')}={value}" for key, value in overrides.items())
+    name = " ".join([subject, *changes])
     room = NAME_LENGTH - len(ending)
     return (name if len(name) <= room else name[: room - 3] + "...") + ending
 

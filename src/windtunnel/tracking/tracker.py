@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 Job = Callable[[Logbook], object]
 
 FLUSH_SECONDS = 5.0
+LIVE_SAMPLE_SECONDS = 10  # every point costs CPU; the others come from the store when the trial ends
 PATIENCE_SECONDS = 30.0  # for one trial's or study's writes
 OPENING_SECONDS = LOCK_SECONDS + 60.0
 
@@ -157,7 +158,7 @@ class Tracker:
         for reading in self._take_readings():
             if isinstance(reading, Epoch):
                 points += content.epoch_points(draft.origin.started, reading)
-            else:
+            elif int(reading.elapsed) % LIVE_SAMPLE_SECONDS == 0:
                 points += content.sample_points(draft.origin.started, reading)
         book.add(run, points)
 

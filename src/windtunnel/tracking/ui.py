@@ -25,6 +25,12 @@ log = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
 START_SECONDS = 180
+# No job runner, no gateway to language models, and no download of their prices.
+LIGHT = {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
 
 
 def serve(project: Project, port: int) -> None:
@@ -81,7 +87,7 @@ def _log_path(destination: Destination) -> Path:
 
 @contextmanager
 def _server(destination: Destination, port: int) -> Iterator[psutil.Popen]:
-    """One worker and no job runner: a fifth of the usual memory. The URI stays off the command line."""
+    """The URI stays off the command line, where other users could read its password."""
     command = [
         sys.executable,
         "-m",
@@ -95,7 +101,7 @@ def _server(destination: Destination, port: int) -> Iterator[psutil.Popen]:
         "1",
     ]
     command += ["--no-serve-artifacts", "--default-artifact-root", destination.artifacts.as_uri()]
-    settings = {"MLFLOW_BACKEND_STORE_URI": destination.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    settings = {"MLFLOW_BACKEND_STORE_URI": destination.uri, **LIGHT}
     with _log_path(destination).open("w") as output:
         server = psutil.Popen(
             command,
