@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from functools import cache
@@ -54,9 +55,7 @@ def real_cifar(tmp_path_factory):
     def unpack(sheets="cifar10", layout="python", train=500, test=100):
         out = tmp_path_factory.mktemp("cifar")
         options = ["--layout", layout, "--train", str(train), "--test", str(test)]
-        subprocess.run(
-            [sys.executable, SHEETS / "sheets.py", "unpack", SHEETS / sheets, out, *options], check=True
-        )
+        subprocess.run([sys.executable, SHEETS / "sheets.py", "unpack", SHEETS / sheets, out, *options], check=True)
         return out
 
     return unpack
@@ -73,3 +72,24 @@ def browser():
         chromium = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
         yield chromium
         chromium.close()
+
+
+@pytest.fixture(scope="session")
+def harness(tmp_path_factory):
+    from harness import Harness
+
+    folder = tmp_path_factory.mktemp("harness")
+    return Harness(Project(folder, folder))
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """Both sources are a port of ours that refuses, so that no test can reach the real hosts."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv("WINDTUNNEL_CIFAR_URL", address)
+        monkeypatch.setenv("HF_ENDPOINT", address)
+        yield address

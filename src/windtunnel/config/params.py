@@ -47,7 +47,7 @@ COUNT = "a whole number from 1"
 
 
 class Section(Frozen):
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class BaselineParams(Section):
@@ -113,9 +113,7 @@ class LaunchParams(Section):
 
 
 class MeasureParams(Section):
-    fresh: Annotated[str | None, BeforeValidator(_label)] = Field(
-        default=None, description="a word or number, or null"
-    )
+    fresh: Annotated[str | None, BeforeValidator(_label)] = Field(default=None, description="a word or number, or null")
     budget_minutes: Positive = Field(default=30.0, description="a number above 0")
     warm_up: Flag = True
     profile: Flag = True
@@ -133,9 +131,7 @@ class Params(Section):
     repeats: Annotated[Count, Field(le=1000)] | Auto = Field(
         default=3, description="a whole number from 1 to 1000, or auto"
     )
-    seed: Annotated[Whole, Field(lt=2**32)] = Field(
-        default=0, description="a whole number from 0 to 2^32 - 1"
-    )
+    seed: Annotated[Whole, Field(lt=2**32)] = Field(default=0, description="a whole number from 0 to 2^32 - 1")
     baseline: BaselineParams = BaselineParams()
     data: DataParams = DataParams()
     model: ModelParams = ModelParams()

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from windtunnel.config.machine import Machine
-from windtunnel.config.outcome import Epoch, Observed, Status, StepProfile
+from windtunnel.config.outcome import Epoch, Observed, Status, StepDown, StepProfile
 from windtunnel.config.resolved import Config, Frozen
 
 Noise = Literal["gpu_shared", "thermal_throttling", "busy_host"]
@@ -20,7 +20,7 @@ class Seconds(Frozen):
 
 
 class GpuUse(Frozen):
-    """NVML's view of the trial's cards. Means are over training and evaluation, without set-up."""
+    """NVML's view of the trial's cards during training and evaluation, without set-up."""
 
     memory_bytes: int | None  # the fullest card's peak, with the CUDA context
     memory_percent: float | None
@@ -83,4 +83,5 @@ class Diagnosis(Frozen):
 class Profile(Record):
     step: StepProfile | None = None
     diagnosis: Diagnosis | None = None
+    step_downs: tuple[StepDown, ...] = ()
     trace: str | None = None  # in a results folder: the Perfetto trace's path under it

@@ -1,0 +1,162 @@
+"""Reads YAML and `-S` overrides into validated parameters."""
+
+import codecs
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent
+
+from windtunnel.config.errors import BadInput, suggest
+from windtunnel.config.params import Params
+from windtunnel.config.project import Project
+from windtunnel.config.resolved import flatten, spell
+
+MOST_BYTES, MOST_DEPTH, MOST_VALUES = 2**18, 20, 100_000
+_TEXT_KEYS = ("study", "data.path", "model.name", "measure.fresh")
+
+
+def _fields(model: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
+    fields: dict[str, FieldInfo] = {}
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            fields |= _fields(type(field.default), f"{prefix}{name}.")
+        else:
+            fields[prefix + name] = field
+    return fields
+
+
+FIELDS = _fields(Params)
+SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
+
+
+def load_params(project: Project, overrides: Iterable[str] = ()) -> Params:
+    """The defaults, then params.yaml if there is one, then each KEY=VALUE."""
+    path = project.folder / "params.yaml"
+    stored = known_keys(read_mapping(path), "params.yaml") if path.exists() else {}
+    return make_params(stored | known_keys(dict(map(_parse_override, overrides)), "-S"))
+
+
+def make_params(values: Mapping[str, Any], where: str = "") -> Params:
+    """From known dotted keys. `where` opens the message about a wrong value."""
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Params.model_validate(nested)
+    except ValidationError as error:
+        places = (".".join(map(str, problem["loc"][:2])) for problem in error.errors())
+        keys = dict.fromkeys(place if place in FIELDS else place.partition(".")[0] for place in places)
+        raise BadInput("\n".join(where + _wrong_value(key, values[key]) for key in keys)) from None
+
+
+def dotted(params: Params) -> dict[str, Any]:
+    return flatten(params.model_dump())
+
+
+def known_keys(values: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    """Nested or dotted keys as dotted ones, each of which is a parameter."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if key in SECTIONS and isinstance(value, dict | None):  # None: all of its keys are commented out
+            inner = known_keys({f"{key}.{name}": item for name, item in (value or {}).items()}, where)
+        elif key in FIELDS:
+            inner = {key: value}
+        else:
+            raise BadInput(f"{where}: {_unknown_key(str(key))}")
+        if twice := flat.keys() & inner.keys():
+            raise BadInput(f"{where}: {min(twice)} is set twice. Keep one.")
+        flat |= inner
+    return flat
+
+
+def read_mapping(path: Path) -> dict[Any, Any]:
+    """A YAML 1.2 file, the version that DVC reads: `1e-6` is a number and `off` is a word."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"Can't read {path}: {error.strerror}. Check the path and its rights.") from None
+    if len(content) > MOST_BYTES:
+        raise BadInput(f"{path.name} is larger than {MOST_BYTES // 1024} KiB. Check that it is the right file.")
+    values = _parse(_decode(content), path.name)
+    if not isinstance(values, dict | None):
+        raise BadInput(f"{path.name} must hold `key: value` lines. Put a space after each colon.")
+    return values or {}
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
+def _parse(text: str, where: str) -> Any:
+    try:
+        _check_size(text, where)
+        return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = str(error.problem).partition(" with value")[0]
+        advice = (
+            "Indent with spaces, not tabs."
+            if "\\t" in problem
+            else "Mend the YAML there; quote text that has : or # in it."
+        )
+        raise BadInput(f"{where}{line}: {problem}. {advice}") from None
+    except (YAMLError, ValueError, TypeError) as error:
+        raise BadInput(f"{where} is not YAML: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
+
+
+def _check_size(text: str, where: str) -> None:
+    """Before anything is built: a few lines of aliases can stand for billions of values."""
+    count = 0
+    sizes: dict[str, int] = {}
+    opened: list[tuple[str, int]] = []
+    for event in YAML(typ="safe", pure=True).parse(text):
+        count += sizes.get(event.anchor, 1) if isinstance(event, AliasEvent) else 1
+        if isinstance(event, CollectionStartEvent):
+            opened.append((event.anchor, count))
+            sizes[event.anchor] = MOST_VALUES  # until it closes: it must not contain itself
+        elif isinstance(event, CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = count - start
+        if len(opened) > MOST_DEPTH or count > MOST_VALUES:
+            raise BadInput(
+                f"{where} nests deeper than {MOST_DEPTH} levels, or its aliases expand to more than "
+                f"{MOST_VALUES:,} values. Write the values out."
+            )
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals or not text:
+        raise BadInput(f"-S takes KEY=VALUE, as in -S train.batch_size=256, not {override!r}.")
+    key = key.removeprefix("params.yaml:")
+    if key in _TEXT_KEYS and text not in ("null", "false") and text[0] not in "'\"":
+        return key, text  # a path may hold anything, such as " #" or ": "
+    return key, _parse(text, f"-S {key}")
+
+
+def _unknown_key(key: str) -> str:
+    if key in SECTIONS:
+        return f"{key} is a section. Set one of its keys: {', '.join(k for k in FIELDS if k.startswith(key + '.'))}."
+    same_name = [known for known in FIELDS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, [*FIELDS, *SECTIONS])
+    return f"there is no parameter {key}.{hint or ' See docs/parameters.md for the list.'}"
+
+
+def _wrong_value(key: str, value: Any) -> str:
+    takes = FIELDS[key].description or ""
+    choices = takes.replace(",", " ").split()
+    typed = [word for word in (value if isinstance(value, list) else [value]) if isinstance(word, str)]
+    hint = next((suggest(word, set(choices) - {"or", "of", "a", "to"}) for word in typed if word not in choices), "")
+    return f"{key} is {spell(value)[:80] or 'empty'}; it takes {takes}.{hint}"

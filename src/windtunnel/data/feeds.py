@@ -1,0 +1,109 @@
+"""Feeds hand the step its batches on the device. Given the same passes, they all give the same batches."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from windtunnel.data.augment import Batch, BatchMaker
+from windtunnel.data.order import COLUMNS, Passes
+
+
+class Feed(Protocol):
+    capturable: bool  # `next` only launches kernels, so it can be part of a CUDA graph
+
+    def start(self, passes: Passes) -> None: ...
+
+    def next(self, size: int) -> Batch: ...
+
+
+class DeviceFeed:
+    """Keeps the images, an epoch's rows and the position in them on the device."""
+
+    capturable = True
+
+    def __init__(self, make: BatchMaker, most_rows: int) -> None:
+        self.make = make
+        device = make.images.device
+        # A graph remembers addresses, so these are filled in place and never replaced.
+        self.rows = torch.zeros((most_rows, COLUMNS), dtype=torch.int64, device=device)
+        self.cursor = torch.zeros((), dtype=torch.int64, device=device)
+
+    def start(self, passes: Passes) -> None:
+        self.rows[: len(passes.rows)].copy_(torch.from_numpy(passes.rows))
+        self.cursor.zero_()
+
+    def next(self, size: int) -> Batch:
+        rows = self.rows.index_select(0, self.cursor + torch.arange(size, device=self.rows.device))
+        self.cursor += size
+        return self.make(rows)
+
+
+class _Batches(Dataset[Batch]):
+    def __init__(self, make: BatchMaker) -> None:
+        self.make = make
+
+    def __getitem__(self, index: np.ndarray) -> Batch:
+        return self.make(torch.from_numpy(index))
+
+
+class HostFeed:
+    """A DataLoader makes float batches on the host, and each is copied to the device."""
+
+    capturable = False
+
+    def __init__(self, make: BatchMaker, device: torch.device, workers: int, pin: bool) -> None:
+        self.device, self.pin = device, pin and device.type == "cuda"
+        self.batches = self.pinned = 0
+        self.waited = 0.0
+        self._queue: list[np.ndarray] = []
+        self._coming: Iterator[Batch] = iter(())
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # the plan has said so
+        self.loader = DataLoader(
+            _Batches(make),
+            batch_size=None,
+            sampler=self._queue,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            multiprocessing_context="fork" if workers else None,
+            pin_memory=self.pin,
+            generator=torch.Generator(),  # or each epoch would draw from the model's random numbers
+        )
+
+    def start(self, passes: Passes) -> None:
+        self._queue[:] = passes.split()
+        self._coming = iter(self.loader)
+
+    def next(self, size: int) -> Batch:
+        began = time.perf_counter()
+        batch = next(self._coming)
+        self.waited += time.perf_counter() - began
+        self.batches += 1
+        self.pinned += self.device.type == "cuda" and batch.images.is_pinned()
+        return Batch(*(part.to(self.device, non_blocking=self.pin) for part in batch))
+
+
+class FixedFeed:
+    """Gives the same batches again and again: a CUDA graph's inputs, or the ceiling with no loading at all."""
+
+    capturable = True
+
+    def __init__(self, batches: list[Batch]) -> None:
+        self.batches = batches
+        self._given = 0
+
+    def start(self, passes: Passes) -> None:
+        self._given = 0
+
+    def next(self, size: int) -> Batch:
+        self._given += 1
+        return self.batches[(self._given - 1) % len(self.batches)]
+
+    def refill(self, source: Feed) -> None:
+        for batch in self.batches:
+            for fixed, fresh in zip(batch, source.next(len(batch.labels)), strict=True):
+                fixed.copy_(fresh)

@@ -1,0 +1,96 @@
+"""Which sample goes into which pass of which rank, and how it is augmented.
+
+All of it is drawn on the host from the seed and the epoch alone. The variants of a round therefore see the same
+images in the same order, whatever their batch size, process count or feed.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# The columns of a row, which describes one sample of a pass.
+INDEX, DOWN, RIGHT, FLIP, REAL = range(5)
+COLUMNS = 5
+
+
+@dataclass(frozen=True)
+class Passes:
+    """What one rank reads: rows, and the sizes of the passes that they are cut into."""
+
+    rows: np.ndarray
+    sizes: tuple[int, ...]
+
+    def split(self) -> list[np.ndarray]:
+        return np.split(self.rows, np.cumsum(self.sizes)[:-1])
+
+
+@dataclass(frozen=True)
+class StepShape:
+    sizes: tuple[int, ...]  # of each pass; the same on every rank
+    samples: int  # real ones, on all ranks: what the step's gradient is averaged over
+
+
+@dataclass(frozen=True)
+class TrainingOrder:
+    samples: int
+    batch: int  # per process and pass
+    accumulation: int
+    processes: int
+    rank: int
+    seed: int
+    shift: int  # pixels each way
+    flip: bool
+
+    def steps(self) -> list[StepShape]:
+        """An epoch: full steps, then one over the samples that are left."""
+        wide = self.batch * self.processes
+        full, left = divmod(self.samples, wide * self.accumulation)
+        steps = [StepShape((self.batch,) * self.accumulation, wide * self.accumulation)] * full
+        if left:
+            passes, short = divmod(left, wide)
+            last = (self._padded(short),) if short else ()
+            steps.append(StepShape((self.batch,) * passes + last, left))
+        return steps
+
+    def epoch(self, number: int) -> Passes:
+        rows = self._draw(number)
+        whole = self.samples - self.samples % (self.batch * self.processes)
+        mine = rows[:whole].reshape(-1, self.processes, self.batch, COLUMNS)[:, self.rank].reshape(-1, COLUMNS)
+        if whole < self.samples:
+            left = rows[whole:]
+            share = np.array_split(left, self.processes)[self.rank]
+            mine = np.concatenate([mine, _pad(share, self._padded(len(left)), left[0])])
+        return Passes(mine, tuple(size for step in self.steps() for size in step.sizes))
+
+    def rehearsal(self, shape: StepShape) -> Passes:
+        """Any samples that fill one step of this shape."""
+        return Passes(np.resize(self._draw(0), (sum(shape.sizes), COLUMNS)), shape.sizes)
+
+    def _padded(self, samples: int) -> int:
+        # BatchNorm can't train on one value per channel, so a lone sample gets a copy beside it.
+        return max(-(-samples // self.processes), min(2, self.batch))
+
+    def _draw(self, number: int) -> np.ndarray:
+        random = np.random.default_rng([self.seed, number])
+        rows = np.ones((self.samples, COLUMNS), dtype=np.int64)
+        rows[:, INDEX] = random.permutation(self.samples)
+        rows[:, [DOWN, RIGHT]] = random.integers(2 * self.shift + 1, size=(self.samples, 2))
+        rows[:, FLIP] = random.integers(1 + self.flip, size=self.samples)
+        return rows
+
+
+def evaluation_order(samples: int, largest_batch: int, processes: int, rank: int) -> Passes:
+    """Each sample once over all ranks, in passes of one size, since every new size costs cuDNN a search."""
+    per_rank = -(-samples // processes)
+    count = -(-per_rank // largest_batch)
+    size = -(-per_rank // count)
+    rows = np.zeros((samples, COLUMNS), dtype=np.int64)
+    rows[:, INDEX], rows[:, REAL] = np.arange(samples), 1
+    return Passes(_pad(np.array_split(rows, processes)[rank], count * size, rows[0]), (size,) * count)
+
+
+def _pad(rows: np.ndarray, length: int, spare: np.ndarray) -> np.ndarray:
+    """Fill up with copies that count for nothing, so that no rank's pass is empty or of another size."""
+    padding = np.tile(rows[0] if len(rows) else spare, (length - len(rows), 1))
+    padding[:, REAL] = 0
+    return np.concatenate([rows, padding])

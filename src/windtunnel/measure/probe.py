@@ -1,0 +1,91 @@
+"""Describes the machine without importing torch, quickly enough to do it before every run."""
+
+import logging
+import math
+import os
+import platform
+import re
+import shutil
+import sysconfig
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from windtunnel.config.machine import Machine
+from windtunnel.measure import nvml
+
+log = logging.getLogger(__name__)
+_LIBRARIES = (
+    "torch",
+    "torchvision",
+    "triton",
+    "numpy",
+    "nvidia-cudnn-cu12",
+    "nvidia-cudnn-cu13",
+    "nvidia-nccl-cu12",
+    "nvidia-nccl-cu13",
+)
+
+
+def probe() -> Machine:
+    cuda = _torch_cuda_version()
+    with nvml.visible_cards() as cards:
+        gpus = tuple(nvml.describe(card) for card in cards)
+        driver = nvml.driver() if cards else None
+    if gpus and cuda is None:
+        log.warning("This PyTorch was built without CUDA, so the %s is not used. Install a CUDA build.", gpus[0].name)
+        gpus, driver = (), None
+    libraries = {"python": platform.python_version(), "cuda": cuda} | {name: _version(name) for name in _LIBRARIES}
+    return Machine(
+        gpus=gpus,
+        driver=driver,
+        cpu=_cpu_model(),
+        cores=usable_cores(),
+        can_compile=_can_compile(),
+        libraries={name: version for name, version in libraries.items() if version},
+    )
+
+
+def allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container sees all of the host's cores, but may only use its quota."""
+    limit = _text(cgroup / "cpu.max") or " ".join(
+        _text(cgroup / "cpu" / f"cpu.cfs_{n}_us") for n in ("quota", "period")
+    )
+    quota = re.fullmatch(r"(\d+)\s+(\d+)\s*", limit)
+    cores = len(allowed_cpus())
+    return min(cores, math.ceil(int(quota[1]) / int(quota[2]))) if quota else cores
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _cpu_model() -> str:
+    named = re.search(r"^model name\s*:\s*(.+)$", _text(Path("/proc/cpuinfo")), re.MULTILINE)
+    return named[1].strip() if named else platform.machine()
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _torch_cuda_version() -> str | None:
+    spec = find_spec("torch")
+    source = _text(Path(spec.origin).with_name("version.py")) if spec and spec.origin else ""
+    built_for = re.search(r"^cuda\b.*=\s*['\"](.+)['\"]", source, re.MULTILINE)
+    return built_for[1] if built_for else None
+
+
+def _can_compile() -> bool:
+    compilers = os.environ.get("CC", "gcc"), os.environ.get("CXX", "g++")
+    return all(map(shutil.which, compilers)) and (Path(sysconfig.get_path("include")) / "Python.h").exists()

@@ -1,0 +1,94 @@
+"""Scoring the model on every evaluation image exactly once, whatever the number of ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from windtunnel.config.outcome import AmpDiagnostics
+from windtunnel.data.augment import IGNORED, Batch
+from windtunnel.data.feeds import Feed
+from windtunnel.data.order import Passes
+from windtunnel.training.objective import Objective
+from windtunnel.training.precision import finite, quantisation_error, watching_dtypes, without_autotuning
+from windtunnel.training.ranks import Ranks
+
+
+class Scores(NamedTuple):
+    loss: float | None
+    accuracy: float
+    macro_f1: float
+    samples: int
+
+
+class Evaluation:
+    """Runs the uncompiled model, and no collective until the end."""
+
+    def __init__(self, objective: Objective, feed: Feed, passes: Passes, classes: int, ranks: Ranks) -> None:
+        self.objective, self.feed, self.passes, self.classes, self.ranks = (
+            objective,
+            feed,
+            passes,
+            classes,
+            ranks,
+        )
+
+    def __call__(self, mixed: bool) -> Scores:
+        # Each rank has its own BatchNorm statistics. The first rank's are saved, so they are the ones scored.
+        self.ranks.copy_from_first(self.objective.buffers())
+        self.feed.start(self.passes)
+        results = []
+        with self._evaluating():
+            for size in self.passes.sizes:
+                images, labels = self.feed.next(size)
+                results.append((*self.objective.plain(images, labels, mixed), labels))
+        losses, predicted, actual = zip(*results, strict=True)
+        return self._score(torch.stack(losses).double().sum(), torch.cat(predicted), torch.cat(actual))
+
+    def warm_up(self) -> tuple[str, ...]:
+        """Returns the types that the layers computed in."""
+        batch = self._first_batch()
+        with self._evaluating():
+            if self.objective.half_type is not None:
+                self.objective.plain(*batch, mixed=False)
+            with watching_dtypes(self.objective) as seen:
+                self._score(*self.objective.plain(*batch), batch.labels)
+        return tuple(sorted(seen))
+
+    def amp_diagnostics(self) -> AmpDiagnostics | None:
+        if self.objective.half_type is None:
+            return None
+        batch = self._first_batch()
+        with self._evaluating():
+            full, mixed = (self.objective.plain(*batch, mixed=choice)[0] for choice in (False, True))
+        return AmpDiagnostics(
+            quantisation_error=quantisation_error(self.objective, self.objective.half_type),
+            loss_ratio=finite((full / mixed).item()),
+        )
+
+    def _first_batch(self) -> Batch:
+        size = self.passes.sizes[0]
+        self.feed.start(Passes(self.passes.rows[:size], (size,)))
+        return self.feed.next(size)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        # Layers that the user left in evaluation mode, such as frozen BatchNorm, must stay so afterwards.
+        modes = {module: module.training for module in self.objective.modules()}
+        self.objective.eval()
+        with torch.no_grad(), without_autotuning():
+            yield
+        for module, mode in modes.items():
+            module.training = mode
+
+    def _score(self, loss: torch.Tensor, predicted: torch.Tensor, actual: torch.Tensor) -> Scores:
+        predicted, actual = predicted.cpu(), actual.cpu()
+        predicted, actual = predicted[actual != IGNORED], actual[actual != IGNORED]
+        counts = [part.bincount(minlength=self.classes) for part in (actual[predicted == actual], predicted, actual)]
+        totals = torch.cat([loss.cpu().double().view(1), *(count.double() for count in counts)])
+        totals = self.ranks.add_up(totals.to(self.ranks.device)).cpu()
+        hits, said, present = totals[1:].view(3, -1)
+        samples = int(present.sum())
+        f1 = (2 * hits / (said + present))[said + present > 0].mean()
+        return Scores(finite(totals[0].item() / samples), int(hits.sum()) / samples, f1.item(), samples)

@@ -1,0 +1,58 @@
+"""From an exception in a rank to a status and a message."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from windtunnel.training.job import CannotUse, Failure
+
+SHARED_MEMORY = (
+    "The loader's workers ran out of shared memory. Give the container more, as with `docker run --shm-size=8g`, "
+    "or set train.num_workers=0."
+)
+OUT_OF_MEMORY = "Out of memory. Lower train.batch_size; raising train.accumulation keeps the effective batch."
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:400]}".rstrip(".: ")
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+    return any(
+        isinstance(link, torch.OutOfMemoryError | MemoryError) or any(sign in str(link) for sign in signs)
+        for link in _chain(error)
+    )
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Take an error as the switch's fault. If it is the model's own, it shows again without the switch."""
+    try:
+        yield
+    except CannotUse:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise CannotUse(key, first_line(error)) from error
+
+
+def describe(error: BaseException, rank: int, processes: int) -> Failure:
+    now = time.monotonic()
+    if any(sign in str(link) for link in _chain(error) for sign in ("Bus error", "file </torch_")):
+        return Failure(status="failed", error=SHARED_MEMORY, at=now)
+    if isinstance(error, CannotUse):
+        return Failure(status="unsupported", error=str(error), at=now, step_down=error.step_down)
+    if is_out_of_memory(error):
+        return Failure(status="out_of_memory", error=OUT_OF_MEMORY, at=now)
+    who = f"Rank {rank}: " if processes > 1 else ""
+    return Failure(status="failed", error=f"{who}{first_line(error)}.", at=now)

@@ -1,0 +1,41 @@
+"""The forward pass, with the precision, resizing and torch.compile applied to a plain model from outside."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from windtunnel.config.resolved import Config
+from windtunnel.data.augment import IGNORED
+from windtunnel.training.precision import HALF_TYPES
+
+
+class Objective(nn.Module):
+    """Images and labels in; the summed loss and the predictions out. It is a module so that DDP can wrap it."""
+
+    def __init__(self, model: nn.Module, config: Config, usual_size: int) -> None:
+        super().__init__()
+        self.model, self.usual_size = model, usual_size
+        self.half_type = HALF_TYPES.get(config.train.amp)
+        self.image_size = config.data.image_size
+        self.compiled: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+        if config.train.compile:
+            self.compiled = torch.compile(self.plain, dynamic=False)
+
+    def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        # An epoch's short last batch is not worth a second compilation.
+        if self.compiled is not None and len(labels) == self.usual_size:
+            return self.compiled(images, labels)
+        return self.plain(images, labels)
+
+    def plain(self, images: Tensor, labels: Tensor, mixed: bool = True) -> tuple[Tensor, Tensor]:
+        if self.image_size is not None and self.image_size != images.shape[-1]:
+            shrinking = self.image_size < images.shape[-1]
+            images = functional.interpolate(images, self.image_size, mode="bilinear", antialias=shrinking)
+        enabled = mixed and self.half_type is not None
+        # A graph must cast the weights on every replay, so the casts are not cached.
+        with torch.autocast(images.device.type, self.half_type, enabled=enabled, cache_enabled=False):
+            scores = self.model(images)
+        loss = functional.cross_entropy(scores.float(), labels, reduction="sum", ignore_index=IGNORED)
+        return loss, scores.argmax(1)

@@ -1,0 +1,159 @@
+"""Puts a plain model, the data and the switches together, and warms them up."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from windtunnel.data.augment import BatchMaker, shift_for
+from windtunnel.data.feeds import DeviceFeed, Feed, HostFeed
+from windtunnel.data.order import StepShape, TrainingOrder, evaluation_order
+from windtunnel.data.stored import Dataset
+from windtunnel.data.subset import Split, select
+from windtunnel.models.build import build_model
+from windtunnel.training.evaluation import Evaluation
+from windtunnel.training.faults import blaming
+from windtunnel.training.graph import GraphStep
+from windtunnel.training.job import Job
+from windtunnel.training.objective import Objective
+from windtunnel.training.precision import set_backend_flags, without_autotuning
+from windtunnel.training.ranks import Ranks
+from windtunnel.training.step import Step
+from windtunnel.training.update import Update
+
+
+class Trainer:
+    def __init__(self, job: Job, ranks: Ranks) -> None:
+        self.config, self.ranks, self.seed = job.config, ranks, job.seed
+        train = self.config.train
+        set_backend_flags(train)
+        dataset = Dataset.open(job.dataset)
+        self.info = dataset.info
+        training_split, evaluation_split = select(dataset, self.config.data)
+        self.order = self._order(len(training_split[1]))
+        self.shapes = self.order.steps()
+        rows = sum(sum(shape.sizes) for shape in self.shapes)
+        self.feed = self._feed(training_split, rows, self.order.shift, self.order.flip)
+
+        self.model = self._model(job.model)
+        self.objective = Objective(self.model, self.config, self.shapes[0].sizes[0])
+        steps = train.epochs * len(self.shapes)
+        self.update = Update(self.model, self.config.optim, steps, train.fused_optimizer, train.amp == "fp16")
+        self.step = Step(self.objective, self.update, ranks)
+        self.graph = GraphStep(self.step, ranks) if train.cuda_graph else None
+        self.run_step: Callable[[StepShape, Feed], None] = self.graph or self.step
+
+        # Without gradients, four times the batch needs no more memory than training does.
+        largest = max(self.order.batch, min(4 * self.order.batch, 1024))
+        passes = evaluation_order(len(evaluation_split[1]), largest, ranks.processes, ranks.rank)
+        feed = self._feed(evaluation_split, len(passes.rows))
+        self.evaluate = Evaluation(self.objective, feed, passes, len(self.info.classes), ranks)
+        self.dtypes: tuple[str, ...] = ()
+
+    def warm_up(self) -> None:
+        """Autotunes, compiles and captures, then undoes all that it did to the training's state."""
+        self.dtypes = self.evaluate.warm_up()
+        initial = [(tensor, tensor.to("cpu", copy=True)) for tensor in self._state()]
+        if self.ranks.backend and self.graph is None:
+            self.step.objective = self._distributed()
+        for shape in dict.fromkeys(self.shapes):
+            with nullcontext() if shape == self.shapes[0] else without_autotuning():
+                self.prepare(shape, self.feed)
+        if self.ranks.on_gpu:
+            torch.cuda.empty_cache()  # drops autotuning's scratch space, which is no part of the steady peak
+            torch.cuda.reset_peak_memory_stats()
+            self._rehearse(self.run_step, self.shapes[0], self.feed)
+        for tensor, value in initial:
+            tensor.copy_(value)
+        self.update.reset()
+        self._clear_counts()
+        _seed_everything(self.seed, self.ranks.rank + 1)  # each rank drops out other units
+
+    def prepare(self, shape: StepShape, feed: Feed) -> None:
+        """Makes `run_step` ready for this shape and feed. It trains a little."""
+        compiling = blaming("train.compile") if self.config.train.compile else nullcontext()
+        with self._on_capture_stream():
+            with compiling:
+                self._rehearse(self.step, shape, feed)
+            self._rehearse(self.step, shape, feed)  # DDP rebuilds its buckets in the second step
+            if self.graph is not None:
+                self.graph.capture(shape, feed, self.order.rehearsal(shape))
+
+    def peak_gpu_bytes(self) -> int | None:
+        """Reserved, not allocated: PyTorch counts a graph's activations as freed while the graph holds them."""
+        return max(self.ranks.gather(torch.cuda.max_memory_reserved())) if self.ranks.on_gpu else None
+
+    def _rehearse(self, run: Callable[[StepShape, Feed], None], shape: StepShape, feed: Feed) -> None:
+        feed.start(self.order.rehearsal(shape))
+        run(shape, feed)
+
+    @contextmanager
+    def _on_capture_stream(self) -> Iterator[None]:
+        if self.graph is None:
+            yield
+            return
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self.graph.stream):
+            yield
+        torch.cuda.synchronize()
+
+    def _distributed(self) -> nn.Module:
+        """Looking for unused parameters slows every step, so DDP is told to only if a pass leaves some."""
+        size = self.shapes[0].sizes[0]
+        self.feed.start(self.order.rehearsal(StepShape((size,), size)))
+        self.objective.plain(*self.feed.next(size))[0].backward()
+        unused = any(self.ranks.gather(any(weight.grad is None for weight in self.update.weights)))
+        self.update.optimizer.zero_grad()
+        return DistributedDataParallel(self.objective, find_unused_parameters=unused)
+
+    def _state(self) -> list[torch.Tensor]:
+        return [tensor.detach() for tensor in (*self.model.parameters(), *self.model.buffers())]
+
+    def _clear_counts(self) -> None:
+        self.step.clear_totals()
+        if self.graph is not None:
+            self.graph.replays = 0
+        if isinstance(self.feed, HostFeed):
+            self.feed.batches = self.feed.pinned = 0
+
+    def _model(self, name: str) -> nn.Module:
+        _seed_everything(self.seed, 0)
+        model = build_model(name, len(self.info.classes)).to(self.ranks.device).train()
+        if self.config.train.channels_last:
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with torch.no_grad():
+            self.ranks.copy_from_first([*model.parameters(), *model.buffers()])
+        return model
+
+    def _order(self, samples: int) -> TrainingOrder:
+        augment = self.config.data.augment
+        return TrainingOrder(
+            samples=samples,
+            batch=self.config.process_batch,
+            accumulation=self.config.train.accumulation,
+            processes=self.ranks.processes,
+            rank=self.ranks.rank,
+            seed=self.seed,
+            shift=shift_for(self.info.size) if "shift" in augment else 0,
+            flip="flip" in augment,
+        )
+
+    def _feed(self, split: Split, rows: int, shift: int = 0, flip: bool = False) -> Feed:
+        train = self.config.train
+        home = self.ranks.device if train.data_on_device else "cpu"
+        images, labels = (torch.from_numpy(part).to(home) for part in split)
+        make = BatchMaker(images, labels, self.info.mean, self.info.std, shift, flip, train.channels_last)
+        if train.data_on_device:
+            return DeviceFeed(make, rows)
+        return HostFeed(make, self.ranks.device, train.num_workers, train.pin_memory)
+
+
+def _seed_everything(seed: int, stream: int) -> None:
+    mixed = int(np.random.SeedSequence([seed, stream]).generate_state(1)[0])
+    random.seed(mixed)
+    np.random.seed(mixed)
+    torch.manual_seed(mixed)

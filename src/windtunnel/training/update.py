@@ -1,0 +1,71 @@
+"""From gradients to new weights: unscaling, clipping, the optimiser and the schedule."""
+
+import torch
+from torch import Tensor, nn
+
+from windtunnel.config.resolved import OptimConfig
+from windtunnel.training.schedule import learning_rates
+
+
+class Update:
+    """With a fused optimiser all of it runs on the device, so it never waits and a CUDA graph can hold it."""
+
+    def __init__(self, model: nn.Module, config: OptimConfig, steps: int, fused: bool, scaled: bool) -> None:
+        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self.clip, self.fused = config.clip, fused
+        device = self.weights[0].device
+        self.scaler = torch.amp.GradScaler(device.type, enabled=scaled)
+        self._one = torch.ones((), device=device)
+        self._fresh_scaler = self.scaler.state_dict()
+        # Unfused optimisers need the rate as a Python number, so theirs is looked up on the host.
+        home = device if fused else torch.device("cpu")
+        self.rates = torch.tensor(learning_rates(config.schedule, config.lr, steps), dtype=torch.float32).to(home)
+        self.rate = self.rates[0].clone()
+        self.taken = torch.zeros(1, dtype=torch.int64, device=home)  # steps that were not skipped
+        self.optimizer = _optimizer(self.weights, config, self.rate if fused else config.lr, fused)
+
+    def __call__(self) -> None:
+        self.rate.copy_(self.rates.index_select(0, self.taken.clamp(max=len(self.rates) - 1)).squeeze())
+        if not self.fused:
+            self.optimizer.param_groups[0]["lr"] = self.rate.item()
+        scale = self.loss_scale()
+        if self.clip is not None:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.weights, self.clip)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if self.scaler.is_enabled():
+            # The scale falls exactly when a step is skipped, and a skipped step must not advance the schedule.
+            self.taken += (self.loss_scale() >= scale).to(self.taken.device)
+        else:
+            self.taken += 1
+
+    def loss_scale(self) -> Tensor:
+        return self.scaler.scale(self._one)  # unlike get_scale(), this does not wait for the device
+
+    def reset(self) -> None:
+        """As new, but in place: captured graphs keep pointing at the same tensors."""
+        self.taken.zero_()
+        self.scaler.load_state_dict(self._fresh_scaler)
+        for state in self.optimizer.state.values():
+            for value in state.values():
+                value.zero_()
+
+
+def _optimizer(
+    weights: list[nn.Parameter], config: OptimConfig, lr: Tensor | float, fused: bool
+) -> torch.optim.Optimizer:
+    choice = fused or None  # False would also turn off the default multi-tensor kernels
+    if config.name != "sgd":
+        kind = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
+        capturable = fused and weights[0].is_cuda
+        return kind(weights, lr, weight_decay=config.weight_decay, fused=choice, capturable=capturable)
+    nesterov = config.nesterov and config.momentum > 0
+    sgd = torch.optim.SGD(
+        weights, lr, config.momentum, weight_decay=config.weight_decay, nesterov=nesterov, fused=choice
+    )
+    if config.momentum:
+        # Fused SGD leaves these uninitialised when fp16 skips its first step. Zeros give the same first step.
+        for weight in weights:
+            sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    return sgd

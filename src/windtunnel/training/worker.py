@@ -1,0 +1,74 @@
+"""A rank: the program that torchrun starts, with the job's folder as its argument."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from windtunnel.config.environment import die_with_parent
+from windtunnel.config.files import write_atomically
+from windtunnel.config.resolved import Frozen
+from windtunnel.training.job import EVENTS, JOB, OUTCOME, TRACE, WEIGHTS, Event, Job
+
+
+def work(folder: Path) -> None:
+    import torch
+
+    from windtunnel.training.loop import train
+    from windtunnel.training.profiling import profile_steps
+    from windtunnel.training.ranks import Ranks
+    from windtunnel.training.trainer import Trainer
+
+    job = Job.model_validate_json((folder / JOB).read_bytes())
+    ranks = Ranks.join(job.config.launch.device, job.backend)
+
+    def tell(event: Event) -> None:
+        if ranks.rank == 0:
+            with (folder / EVENTS).open("a") as events:
+                events.write(event.model_dump_json() + "\n")
+
+    if ranks.on_gpu:
+        tell(Event(cards=tuple(ranks.gather(str(torch.cuda.get_device_properties(ranks.device).uuid)))))
+    trainer = Trainer(job, ranks)
+    trainer.warm_up()
+    outcome: Frozen | None = None
+    if job.task == "train":
+        outcome = train(trainer, job.launched, tell, folder / WEIGHTS)
+    elif job.task == "profile":
+        outcome = profile_steps(trainer, folder / TRACE)
+    if outcome is not None and ranks.rank == 0:
+        write_atomically(folder / OUTCOME, outcome.model_dump_json())
+    ranks.wait()
+    ranks.leave()
+    _exit(0)
+
+
+def _exit(status: int) -> None:
+    """Skips tearing down the interpreter, which takes a second after success and can hang after a failure."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the loader would take its workers' end for a crash
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()  # or its CPU time would look like another program's
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def main(folder: Path) -> None:
+    die_with_parent()  # before torch's slow import, during which the parent may be killed too
+    try:
+        work(folder)
+    except (Exception, SystemExit) as error:
+        from windtunnel.training.faults import describe
+
+        rank = int(os.environ["RANK"])
+        failure = describe(error, rank, int(os.environ["WORLD_SIZE"]))
+        traceback.print_exc()
+        write_atomically(folder / f"failure-{rank}.json", failure.model_dump_json())
+        _exit(1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

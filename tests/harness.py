@@ -1,0 +1,73 @@
+"""Trains on digits, in this process or under torchrun."""
+
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from uuid import uuid4
+
+import torch
+from builders import make_config
+from safetensors.torch import load_file
+
+from windtunnel.data.catalog import prepare
+from windtunnel.study.launch import launch
+from windtunnel.training.job import WEIGHTS, Job, Outcome
+from windtunnel.training.loop import train
+from windtunnel.training.ranks import Ranks
+from windtunnel.training.trainer import Trainer
+
+MODELS = Path(__file__).with_name("users_models.py")
+ON_CPU = {"launch.device": "cpu"}
+TUNED = {
+    "launch.device": "cuda",
+    "train.channels_last": True,
+    "train.fused_optimizer": True,
+    "train.cuda_graph": True,
+}
+
+
+class Harness:
+    def __init__(self, project):
+        self.project = project
+        self.dataset = prepare("digits", None, project)
+
+    def job(self, changes=None, model="plain", backend=None, seed=0, task="train"):
+        usual = {"data.name": "digits", "train.epochs": 2, "train.data_on_device": True, "optim.lr": 0.05}
+        config = make_config(ON_CPU | usual | (changes or {}))
+        name = model if model in ("tiny", "resnet18") else f"{MODELS}:{model}"
+        return Job(task=task, config=config, seed=seed, dataset=self.dataset.folder, model=name, backend=backend)
+
+    def trainer(self, *arguments, **options):
+        job = self.job(*arguments, **options)
+        torch.use_deterministic_algorithms(False)  # an earlier trainer may have left it on
+        device = torch.device("cuda", 0) if job.config.launch.device == "cuda" else torch.device("cpu")
+        return Trainer(job, Ranks(device))
+
+    def train(self, *arguments, **options):
+        trainer, events, path = self.trainer(*arguments, **options), [], self.project.folder / uuid4().hex
+        trainer.warm_up()
+        outcome = train(trainer, time.monotonic(), events.append, path)
+        epochs = [event.epoch for event in events if event.epoch]
+        weights = load_file(path) if path.exists() else None
+        return SimpleNamespace(outcome=outcome, observed=outcome.observed, epochs=epochs, weights=weights)
+
+    def launch(self, *arguments, **options):
+        folder = self.project.folder / uuid4().hex
+        folder.mkdir()
+        run = launch(self.job(*arguments, **options), folder, self.project, lambda _: None)
+        run.log = (folder / "log.txt").read_text()
+        return run, folder
+
+    def torchrun(self, *arguments, **options):
+        run, folder = self.launch(*arguments, **options)
+        assert run.failure is None, run.log
+        outcome = Outcome.model_validate_json(run.outcome)
+        weights = load_file(folder / WEIGHTS)
+        return SimpleNamespace(outcome=outcome, observed=outcome.observed, epochs=run.epochs, weights=weights)
+
+
+def assert_same_training(one, other, tolerance=1e-6):
+    torch.testing.assert_close(one.weights, other.weights, atol=tolerance, rtol=tolerance)
+    for field in ("train_loss", "eval_loss", "lr", "skipped_steps", "samples_seen"):
+        ours, theirs = ([getattr(epoch, field) for epoch in run.epochs] for run in (one, other))
+        torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=10 * tolerance)

@@ -1,0 +1,112 @@
+"""Models as users write them, good and bad. Tests name them as file.py:function."""
+
+import os
+import random
+import signal
+
+import torch
+from torch import nn
+
+
+def plain(num_classes):
+    """No BatchNorm, so its weights depend on the effective batch alone."""
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(8 * 6 * 6, num_classes))
+
+
+def dropping(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.Dropout(0.5), nn.Linear(192, num_classes))
+
+
+class Wrapped(nn.Module):
+    """`plain`, with `act(self, scores)` applied to its output in training."""
+
+    def __init__(self, num_classes, act):
+        super().__init__()
+        self.inner, self.act, self.calls = plain(num_classes), act, 0
+
+    def forward(self, images):
+        scores = self.inner(images)
+        return self.act(self, scores) if self.training else scores
+
+
+def overflowing(num_classes):
+    """Its gradients are too large for fp16 at the first loss scale, so the first steps are skipped."""
+    return Wrapped(num_classes, lambda _, scores: scores.detach() + 300 * (scores - scores.detach()))
+
+
+def syncing(num_classes):
+    return Wrapped(num_classes, lambda _, scores: scores * 2 if scores.sum().item() > 1e9 else scores)
+
+
+def rolling_dice(num_classes):
+    return Wrapped(num_classes, lambda _, scores: scores * random.uniform(0.9, 1.1))
+
+
+def counting(num_classes):
+    def count(model, scores):
+        model.calls += 1
+        return scores
+
+    return Wrapped(num_classes, count)
+
+
+def partly_used(num_classes):
+    model = Wrapped(num_classes, lambda _, scores: scores)
+    model.spare = nn.Linear(2, 2)
+    model.inner[0].requires_grad_(False)
+    return model
+
+
+def viewing(num_classes):
+    class Viewing(nn.Module):
+        def forward(self, features):
+            return features.view(len(features), -1)
+
+    return nn.Sequential(nn.Conv2d(3, 8, 3), Viewing(), nn.Linear(8 * 6 * 6, num_classes))
+
+
+def _on_second_rank(num_classes, fault):
+    def act(model, scores):
+        model.calls += 1
+        if os.environ.get("RANK") == "1" and model.calls == 12:
+            fault()
+        return scores
+
+    return Wrapped(num_classes, act)
+
+
+def raising_on_second_rank(num_classes):
+    return _on_second_rank(num_classes, lambda: int("the cause"))
+
+
+def killed_on_second_rank(num_classes):
+    return _on_second_rank(num_classes, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def uncompilable_on_second_rank(num_classes):
+    """The second rank's compiler fails. The first one's hands the graph back, which keeps the test quick."""
+
+    def backend(graph, inputs):
+        if os.environ["RANK"] == "1":
+            raise NotImplementedError("no lowering for this operator")
+        return graph
+
+    real = torch.compile
+    torch.compile = lambda function, **options: real(function, backend=backend, **options)
+    return plain(num_classes)
+
+
+def too_large(num_classes):
+    return Wrapped(num_classes, lambda _, s: s + torch.empty(2**46, device=s.device)[0] if len(s) > 2 else s)
+
+
+def wrong_shape(num_classes):
+    return plain(num_classes + 1)
+
+
+def not_a_module(num_classes):
+    return "resnet"
+
+
+def broken(num_classes):
+    return 1 / 0
