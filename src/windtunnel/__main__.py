@@ -1,0 +1,3 @@
+from windtunnel.cli.main import main
+
+main()

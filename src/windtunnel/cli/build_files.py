@@ -1,0 +1,39 @@
+"""The files through which DVC's stages hand on their work. Each can be rebuilt, so none is kept for long."""
+
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from windtunnel.cli.pipeline import Wanted
+from windtunnel.config.errors import WindtunnelError
+from windtunnel.config.files import write_atomically
+from windtunnel.config.machine import Machine
+from windtunnel.data.stored import DatasetInfo
+from windtunnel.study.plan import Plan
+from windtunnel.study.record import Profile, Trial
+
+T = TypeVar("T")
+RESULTS = Path("results")
+
+
+class BuildFile(Generic[T]):
+    def __init__(self, name: str, kind: type[T]) -> None:
+        self.path, self.kind = Path("build") / name, kind
+
+    def write(self, value: T) -> None:
+        write_atomically(self.path, TypeAdapter(self.kind).dump_json(value, indent=1))
+
+    def read(self) -> T:
+        try:
+            return TypeAdapter(self.kind).validate_json(self.path.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            raise WindtunnelError(f"{self.path} is missing or damaged. Run `dvc repro --force`.") from None
+
+
+MACHINE = BuildFile("machine.json", Machine)
+PLAN = BuildFile("plan.json", Plan)
+WANTED: BuildFile[Wanted] = BuildFile("wanted-data.json", Wanted)
+DATA = BuildFile("data.json", list[DatasetInfo])
+TRIALS = BuildFile("trials.json", list[Trial])
+PROFILES = BuildFile("profiles.json", list[Profile])

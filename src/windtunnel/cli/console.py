@@ -1,0 +1,39 @@
+"""Messages and errors on the console, for the commands and the stages alike."""
+
+import logging
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from windtunnel.config.errors import WindtunnelError
+
+log = logging.getLogger("windtunnel")
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = {logging.WARNING: "Note: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        # Looked up each time: a progress bar swaps the stream to keep lines above itself.
+        print(label + record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Prints what the package logs, and ends the program with a message, not a traceback, when it fails."""
+    log.handlers, log.propagate = [_Lines()], False
+    log.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except WindtunnelError as error:
+        log.error("%s", error)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        log.info("Stopped. Finished trials are kept: run the same command to carry on.")
+        sys.exit(130)
+    except BrokenPipeError:
+        sys.exit(1)
+    except OSError as error:
+        log.error("%s. Check the path, its rights and the free disk space; finished trials are kept.", error)
+        sys.exit(1)

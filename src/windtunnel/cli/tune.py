@@ -1,0 +1,156 @@
+"""`windtunnel tune`: search with short probes, then confirm the finalists with full trials."""
+
+import json
+import logging
+import math
+import shlex
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from windtunnel.cli import pipeline
+from windtunnel.cli.announce import announce
+from windtunnel.cli.commands import Fresh, Out, Overrides, check_writable
+from windtunnel.config.errors import BadInput, WindtunnelError, suggest
+from windtunnel.config.files import write_atomically
+from windtunnel.config.load import dotted, load_params, make_params
+from windtunnel.config.machine import Machine
+from windtunnel.config.params import Params
+from windtunnel.config.project import Project
+from windtunnel.measure.probe import probe
+from windtunnel.study.definition import Entry, Study, load_study
+from windtunnel.study.plan import Plan, Variant
+from windtunnel.study.planner import SINGLE, applying_to_file, make_plan
+from windtunnel.study.probing import Prober
+from windtunnel.study.search import Probe, Search
+from windtunnel.study.sitting import sole_use
+
+log = logging.getLogger(__name__)
+HOLDOUT = 0.1
+
+
+def tune(
+    overrides: Overrides = None,
+    out: Out = Path("results/tune"),
+    start: Annotated[
+        str | None,
+        typer.Option(
+            metavar="VARIANT", help="Start from this variant of the study, such as tutorial, and not from params.yaml."
+        ),
+    ] = None,
+    minutes: Annotated[float, typer.Option(help="The search's time budget. Confirmation is timed apart.")] = 8.0,
+    max_memory: Annotated[
+        float | None, typer.Option(metavar="GIB", help="The most GPU memory that a process may hold.")
+    ] = None,
+    fresh: Fresh = False,
+) -> None:
+    """Find the fastest config that keeps accuracy, and write it as overrides."""
+    project, machine = Project.here(), probe()
+    _check(minutes, max_memory, machine)
+    check_writable(out)
+    params = _starting_params(load_params(project, overrides or ()), start, machine, project)
+    whole = make_plan(params, machine, project, SINGLE)
+    announce(whole)
+    pipeline.download(pipeline.wanted_data(whole), project)
+    cap = max_memory * 2**30 if max_memory else None
+
+    with sole_use(project):
+        began = time.monotonic()
+        search = _search(whole, project, began + 60 * minutes, cap, fresh)
+        searched = time.monotonic()
+    log.info("The search took %.0f s%s.", searched - began, "" if search.finished else ", all of its budget")
+    plan = _confirmation(params, search.finalists(), machine, project)
+    winner = _confirm(plan, project, out, cap, fresh) if len(plan.variants) > 1 else None
+
+    chosen = (winner or plan.variants[0]).apply
+    record = {
+        "format": 1,
+        "winner": winner and winner.name,
+        "overrides": chosen,
+        "search_seconds": searched - began,
+        "confirmation_seconds": time.monotonic() - searched,
+        "probes": [probe.model_dump(mode="json") for probe in search.probes],
+    }
+    words = shlex.join(
+        word for key, value in ({"study": "single"} | chosen).items() for word in ("-S", f"{key}={value}")
+    )
+    write_atomically(out / "tune.json", json.dumps(record, indent=1))
+    write_atomically(out / "overrides.txt", words + "\n")
+    print(f"\n{_conclusion(winner, plan, cap)}\n  dvc exp run {words}\nThese overrides are in {out / 'overrides.txt'}")
+
+
+def _check(minutes: float, max_memory: float | None, machine: Machine) -> None:
+    for option, value in (("--minutes", minutes), ("--max-memory", max_memory)):
+        if value is not None and not 0 < value < math.inf:
+            raise BadInput(f"{option} is {value}; it takes a number above 0.")
+    if max_memory is not None and not machine.gpus:
+        raise BadInput("--max-memory caps GPU memory, and no GPU can be seen. Leave it out.")
+
+
+def _starting_params(params: Params, start: str | None, machine: Machine, project: Project) -> Params:
+    """Always with a held-out split: choosing by the test set would inflate the chosen config's test accuracy."""
+    values = dotted(params)
+    if start is not None:
+        study = load_study(params.study, values, len(machine.gpus), project)
+        entries = {entry.name: entry for entry in study.entries}
+        if start not in entries:
+            raise BadInput(
+                f"--start is {start}, but the study {study.name} has {', '.join(entries)}.{suggest(start, entries)}"
+            )
+        values |= entries[start].overrides
+    values["data.holdout"] = make_params(values).data.holdout or HOLDOUT
+    return make_params(values)
+
+
+def _search(whole: Plan, project: Project, deadline: float, cap: float | None, fresh: bool) -> Search:
+    variant, params = whole.variants[0], whole.params
+    samples = variant.train_samples * params.train.epochs
+    search = Search(Prober(params, whole.machine, project, deadline, fresh), samples, params.optim.lr != "auto", cap)
+    search.run()
+    if not search.probes:
+        raise WindtunnelError("The time ran out before the starting config was probed. Raise --minutes.")
+    if search.probes[0].seconds is None:
+        raise WindtunnelError(
+            f"The starting config does not train, so nothing can be compared with it. {search.probes[0].error}"
+        )
+    return search
+
+
+def _confirmation(params: Params, finalists: list[Probe], machine: Machine, project: Project) -> Plan:
+    """On the seeds after the probes' own, so that a lucky probe can't confirm itself."""
+    entries = [Entry("start", {}, {})]
+    entries += [Entry(f"batch-{p.config.effective_batch}", p.changes, {}) for p in finalists if p.config]
+    study = Study("tune", "Which config is fastest and keeps the accuracy?", "start", False, tuple(entries))
+    plan = make_plan(params.model_copy(update={"seed": params.seed + 1}), machine, project, study)
+    # Notices about overridden keys would only say that tuning changes things.
+    return applying_to_file(plan, project, without=("data.holdout",)).model_copy(update={"notices": ()})
+
+
+def _confirm(plan: Plan, project: Project, out: Path, cap: float | None, fresh: bool) -> Variant | None:
+    from windtunnel.study.verdicts.summarise import summarise
+
+    announce(plan)
+    trials = pipeline.train(plan, project, fresh)
+    pipeline.report(plan, trials, project, out, fresh)
+    too_large = {trial.variant for trial in trials if cap and (trial.peak_gpu_bytes or 0) > cap}
+    good = [
+        verdict
+        for verdict in summarise(plan, trials).variants[1:]
+        if verdict.accuracy_verdict == "kept" and verdict.name not in too_large
+        if verdict.time_verdict == "faster" or plan.reference in too_large
+    ]
+    return plan.variant(max(good, key=lambda verdict: verdict.speedup.estimate or 0).name) if good else None
+
+
+def _conclusion(winner: Variant | None, plan: Plan, cap: float | None) -> str:
+    within = " within the memory cap" if cap else ""
+    if winner is not None:
+        return f"{winner.name} is the fastest config{within} that kept the validation accuracy. To train it:"
+    if len(plan.variants) == 1:
+        return f"No probe beat the starting config{within}. To train that:"
+    return (
+        f"No finalist was shown to be both faster and as accurate{within}. Where a verdict is unresolved, "
+        "-S repeats=auto adds rounds. To train the starting config:"
+    )

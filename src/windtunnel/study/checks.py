@@ -1,0 +1,110 @@
+"""What can't work on this machine, and what can have no effect there."""
+
+from collections.abc import Iterator
+
+from windtunnel.config.machine import Machine
+from windtunnel.config.params import Params
+from windtunnel.config.resolved import Config
+from windtunnel.data.subset import subset_sizes
+from windtunnel.study.resolve import Setting
+
+_OLDEST = {"13": (580, (7, 5)), "12": (525, (5, 0))}  # driver and compute capability, by CUDA's major version
+
+
+def machine_refusals(machine: Machine) -> Iterator[str]:
+    cuda = machine.libraries.get("cuda", "")
+    driver, capability = _OLDEST.get(cuda.partition(".")[0], (0, (0, 0)))
+    remedy = "a PyTorch built for CUDA 12.6, or set CUDA_VISIBLE_DEVICES to nothing to use the CPU."
+    if machine.gpus and machine.driver and int(machine.driver.partition(".")[0]) < driver:
+        yield (
+            f"This PyTorch is built for CUDA {cuda}, which needs NVIDIA driver {driver} or later, and this machine "
+            f"has {machine.driver}. Update the driver, install {remedy}"
+        )
+    for name in {gpu.name for gpu in machine.gpus if (0, 0) < gpu.capability < capability}:
+        yield f"This PyTorch is built for CUDA {cuda}, which no longer supports the {name}. Install {remedy}"
+
+
+def refusals(config: Config, setting: Setting) -> Iterator[str]:
+    yield from _switch_refusals(config, setting)
+    train, processes = config.train, config.launch.processes
+    if 0 < (gpus := len(setting.machine.gpus)) < processes:
+        yield f"launch.processes is {processes}, and each needs a GPU of its own; {gpus} can be seen. Lower it."
+    if train.batch_scope == "total" and train.batch_size % processes:
+        yield (
+            f"train.batch_size {train.batch_size} can't be split evenly over {processes} processes. "
+            f"Use a multiple of {processes}, or train.batch_scope=process."
+        )
+    if config.process_batch == 1 and not setting.facts.trains_on_one_sample:
+        yield f"{config.model.name} can't train on one sample a pass, as with BatchNorm. Raise train.batch_size."
+    trained, held_out = subset_sizes(setting.shape.train, config.data)
+    if trained < setting.shape.classes:
+        yield (
+            f"data.fraction {config.data.fraction} and data.holdout {config.data.holdout} leave {trained} training "
+            f"images for {setting.shape.classes} classes. Raise data.fraction, or lower data.holdout."
+        )
+    if config.data.holdout and not held_out:
+        yield f"data.holdout {config.data.holdout} holds out no image. Raise it, or set it to 0."
+    if config.model.pretrained:
+        yield (
+            f"model.pretrained is true, but there are no pretrained weights for {config.model.name}. "
+            "Set it to false, and load yours in a file.py:function."
+        )
+
+
+def _switch_refusals(config: Config, setting: Setting) -> Iterator[str]:
+    train, on_gpu = config.train, bool(setting.machine.gpus)
+    obstacles = {
+        "cuda_graph": [(not on_gpu, "it needs an NVIDIA GPU, and none can be seen")],
+        "compile": [
+            (
+                not setting.machine.can_compile,
+                "it needs gcc, g++ and Python's headers, which are not all installed",
+            ),
+            (on_gpu and setting.capability < (7, 0), "it needs a GPU of compute capability 7.0 or later"),
+        ],
+        "channels_last": [
+            (
+                not setting.facts.takes_channels_last,
+                "the model fails in that layout, as .view() does where .reshape() would work",
+            )
+        ],
+        "cudnn_benchmark": [
+            (
+                train.deterministic,
+                "train.deterministic is true too, and autotuning picks kernels by the clock",
+            )
+        ],
+        "data_on_device": [(setting.data_share_of_card > 0.9, "the data does not fit on the card")],
+    }
+    for key, reasons in obstacles.items():
+        for blocked, reason in reasons:
+            if blocked and getattr(train, key):
+                yield f"train.{key} is true, but {reason}. Set train.{key} to auto or false."
+
+
+def notices(params: Params, config: Config, setting: Setting) -> Iterator[str]:
+    train, on_gpu = config.train, bool(setting.machine.gpus)
+    to_host = "Set train.data_on_device=false to measure it."
+    if train.pin_memory and not on_gpu:
+        yield "train.pin_memory has no effect without a GPU to copy to. Run on one, or set it to auto."
+    elif train.pin_memory and train.data_on_device:
+        yield f"train.pin_memory has no effect while the data is kept on the GPU. {to_host}"
+    if train.num_workers and train.data_on_device:
+        yield f"train.num_workers has no effect while the data is kept on the device. {to_host}"
+    elif train.num_workers * config.launch.processes > setting.machine.cores:
+        yield f"Its loader workers outnumber the {setting.machine.cores} usable cores. Lower train.num_workers."
+    if train.cudnn_benchmark and not on_gpu:
+        yield "train.cudnn_benchmark has no effect without a GPU. Run on one, or set it to auto."
+    if train.amp == "tf32" and setting.capability < (8, 0):
+        yield "train.amp=tf32 has no effect without a GPU of compute capability 8.0. Try fp16 on a GPU, bf16 on a CPU."
+    if train.amp == "bf16" and on_gpu and setting.capability < (8, 0):
+        yield "This GPU only emulates bf16, which is slow. Set train.amp=fp16."
+    if train.cuda_graph and not train.fused_optimizer:
+        yield "An unfused optimiser stays outside the CUDA graph. Set train.fused_optimizer=true to capture it too."
+    if params.train.channels_last == "auto" and not setting.facts.takes_channels_last:
+        yield "train.channels_last is off, as the model fails in that layout. Use .reshape() in place of .view()."
+    if config.effective_batch > setting.train_samples:
+        yield (
+            f"The effective batch of {config.effective_batch:,} is more than the {setting.train_samples:,} training "
+            "images, so each epoch is one smaller step. Lower train.batch_size."
+        )

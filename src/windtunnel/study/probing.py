@@ -1,0 +1,95 @@
+"""Short trials that predict how long a config's whole run would take."""
+
+import logging
+import time
+
+from windtunnel.config.errors import BadInput
+from windtunnel.config.load import dotted, make_params
+from windtunnel.config.machine import Machine
+from windtunnel.config.params import Params
+from windtunnel.config.project import Project
+from windtunnel.config.resolved import Config, flatten, spell
+from windtunnel.study.definition import Entry, Study
+from windtunnel.study.plan import Plan, Variant
+from windtunnel.study.planner import SINGLE, make_plan
+from windtunnel.study.record import Trial
+from windtunnel.study.search import Changes, OutOfTime, Probe
+from windtunnel.study.sitting import Sitting
+
+log = logging.getLogger(__name__)
+PROBE_SECONDS, FIRST_PROBE_STEPS, FEWEST_PROBE_STEPS = 2.0, 60, 10
+
+
+class Prober:
+    """Call it with changes to `start`, inside `sole_use`. It raises OutOfTime at the deadline, even mid-probe."""
+
+    def __init__(self, start: Params, machine: Machine, project: Project, deadline: float, fresh: bool) -> None:
+        self.start, self.machine, self.project, self.deadline, self.fresh = start, machine, project, deadline, fresh
+        self._seen: dict[Config, Probe] = {}
+        self._rate: float | None = None  # images a second in the last probe
+
+    def __call__(self, changes: Changes) -> Probe:
+        try:
+            whole = self._plan(changes, SINGLE).variants[0]
+        except BadInput:
+            return Probe(changes=changes, status="refused")
+        if whole.config not in self._seen:
+            self._seen[whole.config] = self._measure(changes, whole)
+        return self._seen[whole.config]
+
+    def _measure(self, changes: Changes, whole: Variant) -> Probe:
+        short = Study("tune", "", "probe", False, (Entry("probe", self._shortened(whole), {}),))
+        plan = self._plan(changes, short)
+        sitting = Sitting(plan, self.project, fresh=self.fresh, pulse=self._check_time)
+        self._check_time()
+        first = not self._seen and plan.params.measure.warm_up
+        warm = whole.config.train.compile_cache == "warm"
+        if (first or warm) and sitting.stored_trial(plan.variants[0], plan.params.seed) is None:
+            sitting.rehearse(plan.variants[0])
+        trial = sitting.trial(plan.variants[0], plan.params.seed)
+        self._rate = trial.images_per_second or self._rate
+        seconds = predict(trial, whole) if trial.status in ("ok", "diverged") else None
+        said = trial.status.replace("_", " ") if seconds is None else f"{seconds:.1f} s predicted"
+        log.info("Probe %s: %s", self._describe(whole.config), said)
+        return Probe(
+            changes=changes,
+            config=whole.config,
+            status=trial.status,
+            seconds=seconds,
+            peak_gpu_bytes=trial.peak_gpu_bytes,
+            error=trial.error,
+        )
+
+    def _shortened(self, whole: Variant) -> Changes:
+        config = whole.config
+        steps = round(PROBE_SECONDS * self._rate / config.effective_batch) if self._rate else FIRST_PROBE_STEPS
+        samples = min(max(steps, FEWEST_PROBE_STEPS) * config.effective_batch, whole.train_samples)
+        return {
+            "data.fraction": config.data.fraction * samples / whole.train_samples,
+            "train.epochs": 1,
+            "train.compile": config.train.compile,  # `auto` would decide anew for so short a run
+        }
+
+    def _plan(self, changes: Changes, study: Study) -> Plan:
+        return make_plan(make_params(dotted(self.start) | changes), self.machine, self.project, study)
+
+    def _describe(self, config: Config) -> str:
+        values, first = (flatten(c.model_dump()) for c in (config, next(iter(self._seen), config)))
+        changed = [
+            f"{key.removeprefix('train.')}={spell(value)}" for key, value in values.items() if value != first[key]
+        ]
+        return " ".join(changed) or "the starting config"
+
+    def _check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+
+
+def predict(probe: Trial, whole: Variant) -> float:
+    """Set-up and exit once, and training at the probe's rate.
+
+    Evaluation counts once too: a probe's only one runs in float32, so it says little about the others.
+    """
+    seconds = probe.seconds
+    assert seconds.train and probe.images_per_second
+    return seconds.total - seconds.train + whole.config.train.epochs * whole.train_samples / probe.images_per_second

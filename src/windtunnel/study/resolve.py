@@ -1,0 +1,142 @@
+"""Decides each `auto` from the machine, the model and the data. An explicit value is never swapped."""
+
+import math
+from dataclasses import dataclass
+from typing import TypeVar
+
+from windtunnel.config.machine import Machine
+from windtunnel.config.params import Auto, DataParams, OptimParams, Params, TrainParams
+from windtunnel.config.project import Project
+from windtunnel.config.resolved import (
+    Amp,
+    Config,
+    DataConfig,
+    LaunchConfig,
+    ModelConfig,
+    OptimConfig,
+    TrainConfig,
+)
+from windtunnel.data.catalog import Shape, identify
+from windtunnel.data.subset import subset_sizes
+from windtunnel.measure.peaks import peak_flops
+from windtunnel.models.facts import ModelFacts
+
+T = TypeVar("T")
+
+# Rough figures for whether compiling pays; docs/switches.md says where they come from.
+_SHARE_OF_PEAK, _UNLISTED_PEAK, _COMPILE_GAIN = 0.15, 100e12, 0.15
+_COMPILE_SECONDS, _COMPILE_SECONDS_PER_LAYER = 5.0, 0.35
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a variant trains, and on what."""
+
+    machine: Machine
+    data: DataConfig
+    shape: Shape
+    model: ModelConfig
+    facts: ModelFacts
+
+    @property
+    def train_samples(self) -> int:
+        return subset_sizes(self.shape.train, self.data)[0]
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """The weakest card's; (0, 0) without a GPU."""
+        return min((gpu.capability for gpu in self.machine.gpus), default=(0, 0))
+
+    @property
+    def data_share_of_card(self) -> float:
+        memory = min((gpu.memory_bytes or math.inf for gpu in self.machine.gpus), default=math.inf)
+        return (self.shape.train + self.shape.test) * 3 * self.shape.size**2 / memory
+
+
+def _given(value: T | Auto, otherwise: T) -> T:
+    return otherwise if value == "auto" else value
+
+
+def resolve_data(data: DataParams, machine: Machine, project: Project) -> DataConfig:
+    if data.name != "auto":
+        name = data.name
+    elif data.path is not None:
+        name = identify(data.path, project)
+    else:
+        name = "cifar10" if machine.gpus else "digits"
+    # A mirrored digit is no longer that digit.
+    augment = _given(data.augment, ("shift",) if name == "digits" else ("shift", "flip"))
+    return DataConfig.model_validate(data.model_dump() | {"name": name, "augment": sorted(set(augment), reverse=True)})
+
+
+def resolve_model(params: Params, machine: Machine) -> ModelConfig:
+    name = _given(params.model.name, "resnet18" if machine.gpus else "tiny")
+    return ModelConfig(name=name, pretrained=params.model.pretrained)
+
+
+def resolve(params: Params, setting: Setting) -> Config:
+    gpus = len(setting.machine.gpus)
+    processes = _given(params.launch.processes, gpus or 1)
+    train = _train(params.train, processes, setting)
+    batch = train.batch_size * train.accumulation * (processes if train.batch_scope == "process" else 1)
+    return Config(
+        data=setting.data,
+        model=setting.model,
+        train=train,
+        optim=_optim(params.optim, batch),
+        launch=LaunchConfig(device="cuda" if gpus else "cpu", processes=processes, nodes=params.launch.nodes),
+    )
+
+
+def _train(train: TrainParams, processes: int, setting: Setting) -> TrainConfig:
+    on_gpu = bool(setting.machine.gpus)
+    amp = _given(train.amp, best_amp(setting.capability))
+    on_device = _given(train.data_on_device, setting.data_share_of_card < 0.25)
+    from_host = on_gpu and not on_device
+    compiled = _given(train.compile, _compile_pays(train.epochs, amp, processes, setting))
+    # On a GPU the layout only helps tensor cores, which strict float32 and older cards don't use.
+    layout_helps = (
+        not on_gpu
+        or (amp in ("fp16", "bf16") and setting.capability >= (7, 0))
+        or (amp != "fp32" and setting.capability >= (8, 0))
+    )
+    chosen = {
+        "amp": amp,
+        "data_on_device": on_device,
+        "pin_memory": _given(train.pin_memory, from_host),
+        "num_workers": _given(train.num_workers, best_workers(setting.machine, processes) if from_host else 0),
+        "channels_last": _given(train.channels_last, layout_helps and setting.facts.takes_channels_last),
+        "cudnn_benchmark": _given(train.cudnn_benchmark, on_gpu and not train.deterministic),
+        "fused_optimizer": _given(train.fused_optimizer, True),
+        "compile": compiled,
+        "compile_cache": train.compile_cache if compiled else "cold",  # or it would rerun trials that ignore it
+        "cuda_graph": _given(train.cuda_graph, on_gpu),
+    }
+    return TrainConfig.model_validate(train.model_dump() | chosen)
+
+
+def best_amp(capability: tuple[int, int]) -> Amp:
+    """By compute capability: cards before 8.0 only emulate bf16, and those before 7.0 have no tensor cores."""
+    if capability >= (8, 0):
+        return "bf16"
+    return "fp16" if capability >= (7, 0) else "off"
+
+
+def best_workers(machine: Machine, processes: int) -> int:
+    return max(0, min(8, machine.cores // processes - 1))
+
+
+def _compile_pays(epochs: int, amp: Amp, processes: int, setting: Setting) -> bool:
+    """From arithmetic, not a timing, so that every trial of a variant gets the same answer."""
+    facts, machine = setting.facts, setting.machine
+    if setting.capability < (7, 0) or not machine.can_compile or facts.flops_per_image is None:
+        return False
+    rate = _SHARE_OF_PEAK * (peak_flops(machine.gpus[0].name, amp) or _UNLISTED_PEAK) * processes
+    seconds = epochs * setting.train_samples * facts.flops_per_image / rate
+    return _COMPILE_GAIN * seconds > _COMPILE_SECONDS + _COMPILE_SECONDS_PER_LAYER * facts.layers
+
+
+def _optim(optim: OptimParams, effective_batch: int) -> OptimConfig:
+    # Linear for SGD (Goyal et al., 2017), and by the square root for Adam (Malladi et al., 2022).
+    scaled = 0.1 * effective_batch / 128 if optim.name == "sgd" else 1e-3 * math.sqrt(effective_batch / 128)
+    return OptimConfig.model_validate(optim.model_dump() | {"lr": _given(optim.lr, float(f"{scaled:.12g}"))})

@@ -1,0 +1,211 @@
+"""One command's measuring: it takes a record from the store, or launches a job and stores the record."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+from uuid import uuid4
+
+from filelock import FileLock, Timeout
+
+from windtunnel.config.outcome import StepDown, StepProfile
+from windtunnel.config.project import Project
+from windtunnel.config.resolved import Config
+from windtunnel.data.catalog import prepare
+from windtunnel.data.stored import Dataset
+from windtunnel.measure.sample import Sample
+from windtunnel.models.names import locate
+from windtunnel.study.assemble import trial_fields
+from windtunnel.study.diagnosis import diagnose
+from windtunnel.study.launch import LOG, Launch, launch
+from windtunnel.study.observer import Observer
+from windtunnel.study.origin import dvc_experiment, git_commit
+from windtunnel.study.plan import Plan, Variant
+from windtunnel.study.record import Origin, Profile, Seconds, Trial
+from windtunnel.study.store import Shelf, Store, record_key
+from windtunnel.training.job import TRACE, WEIGHTS, Event, Job, Task
+
+log = logging.getLogger(__name__)
+R = TypeVar("R", Trial, Profile)
+SAMPLES = "samples.jsonl"
+
+
+@contextmanager
+def sole_use(project: Project) -> Iterator[None]:
+    """Two runs at once would slow each other's trials, so the second waits."""
+    project.state.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(project.state / "measuring.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        log.warning("Another run is measuring in this project. Waiting for it, so that neither slows the other.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Sitting:
+    """Use it inside `sole_use`. With `fresh`, nothing stored is reused. `pulse` can end a launch by raising."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        project: Project,
+        observers: Sequence[Observer] = (),
+        fresh: bool = False,
+        pulse: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.plan, self.project, self.observers, self.fresh, self.pulse = plan, project, observers, fresh, pulse
+        self.store = Store(project)
+        self._name = uuid4().hex[:12]
+        self._commit = git_commit(project)
+        self._step_downs: dict[str, tuple[StepDown, ...]] = {}
+
+    def stored_trial(self, variant: Variant, seed: int) -> Trial | None:
+        return self._stored(self.store.trials, variant, seed)
+
+    def trial(self, variant: Variant, seed: int) -> Trial:
+        if (stored := self.stored_trial(variant, seed)) is not None:
+            for observer in self.observers:
+                observer.trial_reused(stored)
+            return stored
+        known: dict[str, Any] = self._identity(self.store.trials, variant, seed) | {"seed": seed}
+        for observer in self.observers:
+            observer.trial_started(Trial(**known, status="failed", seconds=Seconds(total=0)))
+        try:
+            with self._launched("train", variant, seed) as (run, files):
+                fields = trial_fields(run, self._step_downs.get(variant.name, ()), self.plan.machine.cores)
+                trial = Trial(**known, **fields)
+                (files / SAMPLES).write_text("".join(s.model_dump_json() + "\n" for s in run.sensors.samples))
+                self.store.trials.add(trial, files)
+        except BaseException:
+            for observer in self.observers:
+                observer.trial_interrupted()
+            raise
+        for observer in self.observers:
+            observer.trial_ended(trial)
+        return trial
+
+    def profile(self, variant: Variant) -> Profile:
+        if (stored := self._stored(self.store.profiles, variant, None)) is not None:
+            return stored
+        log.info("Profiling %s", variant.name)
+        known = self._identity(self.store.profiles, variant, None)
+        with self._launched("profile", variant, self.plan.params.seed) as (run, files):
+            if run.failure is not None:
+                profile = Profile(**known, status=run.failure.status, error=run.failure.error)
+            else:
+                step = StepProfile.model_validate_json(run.outcome or "")
+                step_downs = self._step_downs.get(variant.name, ())
+                config = _stepped_down(variant.config, step_downs)
+                diagnosis = diagnose(step, config, variant.flops_per_image, self.plan.machine)
+                profile = Profile(**known, status="ok", step=step, diagnosis=diagnosis, step_downs=step_downs)
+            self.store.profiles.add(profile, files)
+        return profile
+
+    def rehearse(self, variant: Variant) -> None:
+        """An untimed start, which fills the system's file cache and a warm compile cache."""
+        log.info("Warming up with %s (untimed)", variant.name)
+        with self._launched("rehearse", variant, self.plan.params.seed):
+            pass  # a failure shows again, and is recorded, in the trial
+
+    def _dataset(self, variant: Variant) -> Dataset:
+        return prepare(variant.config.data.name, variant.config.data.path, self.project)
+
+    def _key(self, variant: Variant, seed: int | None) -> str:
+        return record_key(variant, seed, self._dataset(variant).info.digest, self.plan.machine)
+
+    def _stored(self, shelf: Shelf[R], variant: Variant, seed: int | None) -> R | None:
+        """Diverging is a result. The other failures may be the day's bad luck, so they are tried again."""
+        label = self.plan.params.measure.fresh
+        for record in () if self.fresh else shelf.measurements(self._key(variant, seed)):
+            obeyed = all(step_down.key in variant.automatic for step_down in _step_downs_of(record))
+            if record.status in ("ok", "diverged") and obeyed and label in (None, record.origin.fresh):
+                return record
+        return None
+
+    def _identity(self, shelf: Shelf[R], variant: Variant, seed: int | None) -> dict[str, Any]:
+        origin = Origin(
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            sitting=self._name,
+            study=self.plan.study,
+            overrides=variant.changes,
+            fresh=self.plan.params.measure.fresh,
+            git_commit=self._commit,
+            dvc_experiment=dvc_experiment(),
+        )
+        return {
+            "id": shelf.next_id(self._key(variant, seed)),
+            "variant": variant.name,
+            "config": variant.config,
+            "machine": self.plan.machine,
+            "data_digest": self._dataset(variant).info.digest,
+            "code_digest": variant.code_digest,
+            "origin": origin,
+        }
+
+    @contextmanager
+    def _launched(self, task: Task, variant: Variant, seed: int) -> Iterator[tuple[Launch, Path]]:
+        """Gives the launch, and a folder with the files worth keeping."""
+        work = self.store.root / "work"
+        try:
+            while True:
+                shutil.rmtree(work, ignore_errors=True)  # also what a killed run left
+                (work / "kept").mkdir(parents=True)
+                run = launch(self._job(task, variant, seed), work, self.project, partial(self._tell, task))
+                if not self._step_down(variant, run):
+                    break
+            for name in (LOG, WEIGHTS, TRACE):
+                if (work / name).exists():
+                    (work / name).rename(work / "kept" / name)
+            yield run, work / "kept"
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+
+    def _step_down(self, variant: Variant, run: Launch) -> bool:
+        """A failed capture spoils its process, so all ranks start again without the switch."""
+        step_down, earlier = run.failure and run.failure.step_down, self._step_downs.get(variant.name, ())
+        if not step_down or step_down.key not in variant.automatic or step_down in earlier:
+            return False
+        log.warning("%s: `auto` turns %s off: %s.", variant.name, step_down.key, step_down.reason)
+        self._step_downs[variant.name] = (*earlier, step_down)
+        return True
+
+    def _job(self, task: Task, variant: Variant, seed: int) -> Job:
+        config = _stepped_down(variant.config, self._step_downs.get(variant.name, ()))
+        several = config.launch.processes > 1
+        return Job(
+            task=task,
+            config=config,
+            seed=seed,
+            dataset=self._dataset(variant).folder,
+            model=locate(config.model.name, self.project),
+            backend=("nccl" if config.launch.device == "cuda" else "gloo") if several else None,
+        )
+
+    def _tell(self, task: Task, news: Event | Sample) -> None:
+        self.pulse()
+        for observer in self.observers if task == "train" else ():
+            if isinstance(news, Sample):
+                observer.sampled(news)
+            elif news.epoch is not None:
+                observer.epoch_ended(news.epoch)
+            elif news.progress is not None:
+                observer.progressed(news.progress)
+
+
+def _step_downs_of(record: Trial | Profile) -> tuple[StepDown, ...]:
+    if isinstance(record, Profile):
+        return record.step_downs
+    return record.observed.step_downs if record.observed else ()
+
+
+def _stepped_down(config: Config, step_downs: tuple[StepDown, ...]) -> Config:
+    off = {step_down.key.removeprefix("train."): False for step_down in step_downs}
+    return config.model_copy(update={"train": config.train.model_copy(update=off)})

@@ -1,0 +1,11 @@
+"""Downloads or imports the data sets that the plan needs."""
+
+import checkout  # noqa: F401
+
+from windtunnel.cli.build_files import DATA, WANTED
+from windtunnel.cli.console import plain_errors
+from windtunnel.cli.pipeline import download
+from windtunnel.config.project import Project
+
+with plain_errors():
+    DATA.write(download(WANTED.read(), Project.here()))

@@ -1,0 +1,18 @@
+"""Checks the parameters and resolves the study into complete configs."""
+
+import checkout  # noqa: F401
+
+from windtunnel.cli.announce import announce
+from windtunnel.cli.build_files import MACHINE, PLAN, WANTED
+from windtunnel.cli.console import plain_errors
+from windtunnel.cli.pipeline import wanted_data
+from windtunnel.config.load import load_params
+from windtunnel.config.project import Project
+from windtunnel.study.planner import make_plan
+
+with plain_errors():
+    project = Project.here()
+    plan = make_plan(load_params(project), MACHINE.read(), project)
+    announce(plan)
+    PLAN.write(plan)
+    WANTED.write(wanted_data(plan))

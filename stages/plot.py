@@ -1,0 +1,15 @@
+"""Writes the report and its figures, and logs the study to MLflow."""
+
+import os
+
+import checkout  # noqa: F401
+
+from windtunnel.cli.build_files import RESULTS
+from windtunnel.cli.console import plain_errors
+from windtunnel.cli.pipeline import plot, show
+from windtunnel.config.project import Project
+
+with plain_errors():
+    plot(Project.here(), RESULTS)
+    if not os.environ.get("WINDTUNNEL_SHOWS_LATER"):  # ./run prints the verdicts last, after the lines of DVC
+        show(RESULTS)

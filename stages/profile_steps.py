@@ -1,0 +1,11 @@
+"""Profiles each variant that the store has no profile of. (A profile.py would hide Python's own.)"""
+
+import checkout  # noqa: F401
+
+from windtunnel.cli.build_files import PLAN, PROFILES, RESULTS
+from windtunnel.cli.console import plain_errors
+from windtunnel.cli.pipeline import profile
+from windtunnel.config.project import Project
+
+with plain_errors():
+    PROFILES.write(profile(PLAN.read(), Project.here(), RESULTS))

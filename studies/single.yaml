@@ -1,0 +1,3 @@
+question: How fast is this config, and how accurate?
+variants:
+  single: {}
