@@ -1,0 +1,88 @@
+"""Stock PyTorch loops to measure against. They share no code with Windtunnel."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+from torchvision import models, transforms
+
+
+def resnet18() -> nn.Module:
+    model = models.resnet18(num_classes=10)
+    model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+    return model.cuda()
+
+
+class _Images(Dataset[tuple[Tensor, int]]):
+    """As torchvision's CIFAR10 class serves them: one PIL image at a time."""
+
+    def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
+        self.images, self.labels = images, labels.tolist()
+        self.transform = transforms.Compose(
+            [
+                transforms.RandomCrop(32, padding=4),
+                transforms.RandomHorizontalFlip(),
+                transforms.ToTensor(),
+                transforms.Normalize((0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616)),
+            ]
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.transform(Image.fromarray(self.images[index])), self.labels[index]
+
+
+class TutorialLoop:
+    """Four workers, PyTorch's default precision, and the loss read after every step."""
+
+    def __init__(self, images: np.ndarray, labels: np.ndarray, batch: int) -> None:
+        self.loader = DataLoader(_Images(images, labels), batch, shuffle=True, num_workers=4, persistent_workers=True)
+        self.model = resnet18()
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, 0.9, weight_decay=5e-4)
+        self.loss = 0.0
+
+    def epoch(self) -> int:
+        for images, labels in self.loader:
+            self.optimizer.zero_grad()
+            loss = functional.cross_entropy(self.model(images.cuda()), labels.cuda())
+            loss.backward()
+            self.optimizer.step()
+            self.loss += loss.item()
+        return len(self.loader.sampler)  # type: ignore[arg-type]
+
+
+class StockCeiling:
+    """bf16, channels_last, torch.compile, fused SGD and one CUDA graph, on one batch that lies on the GPU."""
+
+    def __init__(self, batch: int, steps: int) -> None:
+        self.batch, self.steps = batch, steps
+        self.images = torch.randn(batch, 3, 32, 32, device="cuda").contiguous(memory_format=torch.channels_last)
+        self.labels = torch.randint(10, (batch,), device="cuda")
+        model = resnet18().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = torch.compile(model)
+        self.optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=True)
+        stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                self._step()
+        torch.cuda.synchronize()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=stream):
+            self._step()
+
+    def _step(self) -> None:
+        self.optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            loss = functional.cross_entropy(self.model(self.images), self.labels)
+        loss.backward()
+        self.optimizer.step()
+
+    def epoch(self) -> int:
+        for _ in range(self.steps):
+            self.graph.replay()
+        return self.batch * self.steps
