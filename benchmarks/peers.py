@@ -62,7 +62,7 @@ class StockCeiling:
         self.batch, self.steps = batch, steps
         self.images = torch.randn(batch, 3, 32, 32, device="cuda").contiguous(memory_format=torch.channels_last)
         self.labels = torch.randint(10, (batch,), device="cuda")
-        model = resnet18().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model = resnet18().to(memory_format=torch.channels_last)
         self.model = torch.compile(model)
         self.optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=True)
         stream = torch.cuda.Stream()

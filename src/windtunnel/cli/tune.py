@@ -123,7 +123,8 @@ def _confirmation(params: Params, finalists: list[Probe], machine: Machine, proj
     entries = [Entry("start", {}, {})]
     entries += [Entry(f"batch-{p.config.effective_batch}", p.changes, {}) for p in finalists if p.config]
     study = Study("tune", "Which config is fastest and keeps the accuracy?", "start", False, tuple(entries))
-    plan = make_plan(params.model_copy(update={"seed": params.seed + 1}), machine, project, study)
+    changes = {"seed": params.seed + 1, "measure.warm_up": False}  # the probes have warmed the caches
+    plan = make_plan(make_params(dotted(params) | changes), machine, project, study)
     # Notices about overridden keys would only say that tuning changes things.
     return applying_to_file(plan, project, without=("data.holdout",)).model_copy(update={"notices": ()})
 

@@ -82,8 +82,8 @@ class TrainingOrder:
 def evaluation_order(samples: int, largest_batch: int, processes: int, rank: int) -> Passes:
     """Each sample once over all ranks, in passes of one size, since every new size costs cuDNN a search."""
     per_rank = -(-samples // processes)
-    count = -(-per_rank // largest_batch)
-    size = -(-per_rank // count)
+    size = min(per_rank, largest_batch)
+    count = -(-per_rank // size)
     rows = np.zeros((samples, COLUMNS), dtype=np.int64)
     rows[:, INDEX], rows[:, REAL] = np.arange(samples), 1
     return Passes(_pad(np.array_split(rows, processes)[rank], count * size, rows[0]), (size,) * count)

@@ -52,7 +52,7 @@ def _flops(model: nn.Module, images: Tensor) -> int | None:
 def _trains(model: nn.Module, images: Tensor, layout: torch.memory_format | None = None) -> bool:
     try:
         if layout is not None:
-            model.to(memory_format=layout)  # type: ignore[call-overload]
+            model.to(memory_format=layout)
             images = images.contiguous(memory_format=layout)
         model(images).sum().backward()
     except Exception:

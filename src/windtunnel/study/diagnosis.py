@@ -4,6 +4,7 @@ from windtunnel.config.machine import Machine
 from windtunnel.config.outcome import StepProfile
 from windtunnel.config.resolved import Config
 from windtunnel.measure.peaks import peak_flops
+from windtunnel.study.plan import Variant
 from windtunnel.study.record import Bottleneck, Diagnosis
 from windtunnel.study.resolve import best_amp, best_workers
 
@@ -18,7 +19,8 @@ _SPENT: dict[Bottleneck, str] = {
 }
 
 
-def diagnose(step: StepProfile, config: Config, flops_per_image: int | None, machine: Machine) -> Diagnosis:
+def diagnose(step: StepProfile, config: Config, variant: Variant, machine: Machine) -> Diagnosis:
+    """`config` is the variant's, less any switch that stepped down."""
     split = step.split
     overheads: dict[Bottleneck, float] = {
         "data": split.data_wait,
@@ -30,22 +32,22 @@ def diagnose(step: StepProfile, config: Config, flops_per_image: int | None, mac
     if overheads[bottleneck] < THRESHOLD * step.step_seconds:
         bottleneck = "compute"
     share = overheads.get(bottleneck, split.compute) / step.step_seconds
-    flops = flops_per_image * step.images_per_second if flops_per_image else None
+    flops = variant.flops_per_image * step.images_per_second if variant.flops_per_image else None
     peak = peak_flops(machine.gpus[0].name, config.train.amp) if machine.gpus else None
     return Diagnosis(
         bottleneck=bottleneck,
         explanation=f"{share:.0%} of a step is spent {_SPENT[bottleneck]}.",
-        try_next=_try_next(bottleneck, config, machine),
+        try_next=_try_next(bottleneck, config, variant, machine),
         flops_per_second=flops,
         peak_share=flops / (peak * config.launch.processes) if flops and peak else None,
         ceiling_share=step.images_per_second / step.ceiling_images_per_second,
     )
 
 
-def _try_next(bottleneck: Bottleneck, config: Config, machine: Machine) -> str | None:
+def _try_next(bottleneck: Bottleneck, config: Config, variant: Variant, machine: Machine) -> str | None:
     train, on_gpu = config.train, bool(machine.gpus)
     capability = min((gpu.capability for gpu in machine.gpus), default=(0, 0))
-    amp, workers = best_amp(capability), best_workers(machine, config.launch.processes)
+    amp, workers = best_amp(capability, variant.has_batch_norm), best_workers(machine, config.launch.processes)
     can_compile = machine.can_compile and (not on_gpu or capability >= (7, 0))
     larger = f"train.batch_size={2 * train.batch_size}"
     worth_trying: dict[Bottleneck, dict[str, bool]] = {
@@ -59,14 +61,14 @@ def _try_next(bottleneck: Bottleneck, config: Config, machine: Machine) -> str |
         },
         "communication": {f"train.accumulation={2 * train.accumulation}": True},
         "launch": {
-            "train.cuda_graph=true": not train.cuda_graph,
+            "train.cuda_graph=true": not variant.config.train.cuda_graph,
             "train.fused_optimizer=true": not train.fused_optimizer,
             larger: True,
         },
         "compute": {
             f"train.amp={amp}": amp != "off" and train.amp not in ("fp16", "bf16"),
-            "train.channels_last=true": not train.channels_last,
-            "train.compile=true": can_compile and not train.compile,
+            "train.channels_last=auto": not train.channels_last and "train.channels_last" not in variant.automatic,
+            "train.compile=true": can_compile and not variant.config.train.compile,
             larger: on_gpu,
         },
     }

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from windtunnel.config.environment import child_environment, die_with_parent
+from windtunnel.config.environment import PACKAGE, child_environment, die_with_parent
 from windtunnel.config.outcome import Epoch
 from windtunnel.config.project import Project
 from windtunnel.measure import nvml
@@ -61,18 +61,21 @@ def launch(job: Job, folder: Path, project: Project, tell: Callable[[Event | Sam
     if process.returncode:
         run.failure = _first_failure(folder)
     elif job.task != "rehearse":
-        run.outcome = (folder / OUTCOME).read_text() if (folder / OUTCOME).exists() else None
-        run.failure = None if run.outcome else Failure(status="failed", error="The ranks exited without a result.")
+        run.outcome = (folder / OUTCOME).read_text()
     return run
 
 
 def _command(job: Job, folder: Path) -> list[str]:
+    # Forked ranks need not import torch again, which saves two seconds a trial. But torchrun must not have
+    # started CUDA, and it can count MIG instances in no other way.
+    can_fork = sys.platform == "linux" and "MIG-" not in os.environ.get("CUDA_VISIBLE_DEVICES", "")
     return [
         *(sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"),
         f"--nproc-per-node={job.config.launch.processes}",
         "--monitor-interval=0.02",  # the default would round every total up to a tenth of a second
         f"--log-dir={folder / 'scratch' / 'torchrun'}",
-        *("-m", "windtunnel.training.worker", str(folder)),
+        f"--start-method={'fork' if can_fork else 'spawn'}",
+        *("--run-path", str(PACKAGE / "training" / "worker.py"), str(folder)),
     ]
 
 
@@ -84,6 +87,7 @@ def _environment(job: Job, folder: Path, project: Project) -> dict[str, str]:
     cache = project.state / "cache" / "compiled" if warm else folder / "scratch"
     own = {
         "OMP_NUM_THREADS": str(share if config.launch.device == "cpu" else min(share, 4)),
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # lets torchrun count the cards without starting CUDA
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         "TRITON_CACHE_DIR": str(cache / "triton"),
     }

@@ -90,7 +90,7 @@ def resolve(params: Params, setting: Setting) -> Config:
 
 def _train(train: TrainParams, processes: int, setting: Setting) -> TrainConfig:
     on_gpu = bool(setting.machine.gpus)
-    amp = _given(train.amp, best_amp(setting.capability))
+    amp = _given(train.amp, best_amp(setting.capability, setting.facts.has_batch_norm))
     on_device = _given(train.data_on_device, setting.data_share_of_card < 0.25)
     from_host = on_gpu and not on_device
     compiled = _given(train.compile, _compile_pays(train.epochs, amp, processes, setting))
@@ -115,9 +115,12 @@ def _train(train: TrainParams, processes: int, setting: Setting) -> TrainConfig:
     return TrainConfig.model_validate(train.model_dump() | chosen)
 
 
-def best_amp(capability: tuple[int, int]) -> Amp:
-    """By compute capability: cards before 8.0 only emulate bf16, and those before 7.0 have no tensor cores."""
-    if capability >= (8, 0):
+def best_amp(capability: tuple[int, int], has_batch_norm: bool) -> Amp:
+    """Cards before 7.0 have no tensor cores, and those before 8.0 only emulate bf16.
+
+    On later ones fp16 measures faster with BatchNorm. Other models get bf16, which can't overflow.
+    """
+    if capability >= (8, 0) and not has_batch_norm:
         return "bf16"
     return "fp16" if capability >= (7, 0) else "off"
 

@@ -104,7 +104,7 @@ class Sitting:
                 step = StepProfile.model_validate_json(run.outcome or "")
                 step_downs = self._step_downs.get(variant.name, ())
                 config = _stepped_down(variant.config, step_downs)
-                diagnosis = diagnose(step, config, variant.flops_per_image, self.plan.machine)
+                diagnosis = diagnose(step, config, variant, self.plan.machine)
                 profile = Profile(**known, status="ok", step=step, diagnosis=diagnosis, step_downs=step_downs)
             self.store.profiles.add(profile, files)
         return profile

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -100,7 +101,8 @@ class _FlatGradients:
 def _refusing_host_work(model: nn.Module) -> Iterator[None]:
     """A replay runs no Python. What the model does on the host would fail the capture or, worse, be frozen."""
     before = host_state(model)
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # "a prototype feature": what it misses fails the capture
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     except RuntimeError as error:

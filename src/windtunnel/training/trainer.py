@@ -47,22 +47,22 @@ class Trainer:
         self.graph = GraphStep(self.step, ranks) if train.cuda_graph else None
         self.run_step: Callable[[StepShape, Feed], None] = self.graph or self.step
 
-        # Without gradients, four times the batch needs no more memory than training does.
-        largest = max(self.order.batch, min(4 * self.order.batch, 1024))
-        passes = evaluation_order(len(evaluation_split[1]), largest, ranks.processes, ranks.rank)
+        # At the training's batch size, so that evaluation does not set the peak memory.
+        passes = evaluation_order(len(evaluation_split[1]), self.order.batch, ranks.processes, ranks.rank)
         feed = self._feed(evaluation_split, len(passes.rows))
         self.evaluate = Evaluation(self.objective, feed, passes, len(self.info.classes), ranks)
         self.dtypes: tuple[str, ...] = ()
 
     def warm_up(self) -> None:
         """Autotunes, compiles and captures, then undoes all that it did to the training's state."""
-        self.dtypes = self.evaluate.warm_up()
         initial = [(tensor, tensor.to("cpu", copy=True)) for tensor in self._state()]
         if self.ranks.backend and self.graph is None:
             self.step.objective = self._distributed()
         for shape in dict.fromkeys(self.shapes):
             with nullcontext() if shape == self.shapes[0] else without_autotuning():
                 self.prepare(shape, self.feed)
+        # After the training's shapes: cuDNN keeps its first choice for a shape, and evaluation's is not tuned.
+        self.dtypes = self.evaluate.warm_up()
         if self.ranks.on_gpu:
             torch.cuda.empty_cache()  # drops autotuning's scratch space, which is no part of the steady peak
             torch.cuda.reset_peak_memory_stats()
@@ -124,7 +124,7 @@ class Trainer:
         _seed_everything(self.seed, 0)
         model = build_model(name, len(self.info.classes)).to(self.ranks.device).train()
         if self.config.train.channels_last:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
         with torch.no_grad():
             self.ranks.copy_from_first([*model.parameters(), *model.buffers()])
         return model

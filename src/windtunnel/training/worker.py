@@ -7,20 +7,20 @@ import sys
 import traceback
 from pathlib import Path
 
+import torch
+
 from windtunnel.config.environment import die_with_parent
 from windtunnel.config.files import write_atomically
 from windtunnel.config.resolved import Frozen
+from windtunnel.training.faults import describe
 from windtunnel.training.job import EVENTS, JOB, OUTCOME, TRACE, WEIGHTS, Event, Job
+from windtunnel.training.loop import train
+from windtunnel.training.profiling import profile_steps
+from windtunnel.training.ranks import Ranks
+from windtunnel.training.trainer import Trainer
 
 
 def work(folder: Path) -> None:
-    import torch
-
-    from windtunnel.training.loop import train
-    from windtunnel.training.profiling import profile_steps
-    from windtunnel.training.ranks import Ranks
-    from windtunnel.training.trainer import Trainer
-
     job = Job.model_validate_json((folder / JOB).read_bytes())
     ranks = Ranks.join(job.config.launch.device, job.backend)
 
@@ -42,32 +42,30 @@ def work(folder: Path) -> None:
         write_atomically(folder / OUTCOME, outcome.model_dump_json())
     ranks.wait()
     ranks.leave()
-    _exit(0)
+    _end_loader_workers()
 
 
-def _exit(status: int) -> None:
-    """Skips tearing down the interpreter, which takes a second after success and can hang after a failure."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the loader would take its workers' end for a crash
+def _end_loader_workers() -> None:
+    """At once, and waited for, or their CPU time would look like another program's."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the loader would take their end for a crash
     for child in multiprocessing.active_children():
         child.kill()
-        child.join()  # or its CPU time would look like another program's
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+        child.join()
 
 
 def main(folder: Path) -> None:
-    die_with_parent()  # before torch's slow import, during which the parent may be killed too
+    die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # torchrun's handler can't end a rank that waits in a collective
     try:
         work(folder)
     except (Exception, SystemExit) as error:
-        from windtunnel.training.faults import describe
-
         rank = int(os.environ["RANK"])
         failure = describe(error, rank, int(os.environ["WORLD_SIZE"]))
         traceback.print_exc()
         write_atomically(folder / f"failure-{rank}.json", failure.model_dump_json())
-        _exit(1)
+        _end_loader_workers()
+        sys.stdout.flush()
+        os._exit(1)  # an orderly exit can hang on the other ranks
 
 
 if __name__ == "__main__":

@@ -1,0 +1,40 @@
+"""Builds three bottlenecks on purpose, and prints what the profile makes of each.
+
+python benchmarks/bottlenecks.py [-S data.path=...]
+"""
+
+import argparse
+import sys
+
+from timing import plan_of
+
+from windtunnel.config.project import Project
+from windtunnel.study.sitting import Sitting, sole_use
+
+BUILT = {
+    # One core makes large batches for a small model.
+    "data": ["model.name=tiny", "train.batch_size=512", "train.data_on_device=false", "train.num_workers=1"],
+    # The tuned path, with Python launching each kernel.
+    "launch": ["train.cuda_graph=false"],
+    "compute": [],
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE")
+    options, project, missed = parser.parse_args(), Project.here(), 0
+    for built, changes in BUILT.items():
+        plan = plan_of([*options.overrides, *changes])
+        with sole_use(project):
+            profile = Sitting(plan, project, fresh=True).profile(plan.variants[0])
+        assert profile.step and profile.diagnosis, profile.error
+        found, step = profile.diagnosis, profile.step
+        shares = ", ".join(f"{part} {(seconds or 0) / step.step_seconds:.0%}" for part, seconds in step.split)
+        print(f"{plan.machine.gpus[0].name}: built {built}, found {found.bottleneck} ({shares}); try {found.try_next}")
+        missed += found.bottleneck != built
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
