@@ -16,6 +16,7 @@ OUT_OF_MEMORY = "Out of memory. Lower train.batch_size; raising train.accumulati
 
 
 def first_line(error: BaseException) -> str:
+    error = getattr(error, "inner_exception", None) or error  # torch.compile's own first line says nothing
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:400]}".rstrip(".: ")
 
 

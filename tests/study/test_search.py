@@ -1,0 +1,66 @@
+"""The search on a made-up machine whose times are known."""
+
+import pytest
+from builders import make_config
+
+from windtunnel.study.search import OutOfTime, Probe, Search
+
+AUTO = {"train.amp": "bf16", "train.num_workers": 0, "train.pin_memory": False}
+
+
+def machine(memory=10_000, broken=None, probes=100):
+    seen = {}
+
+    def probe(changes):
+        config = make_config({key: AUTO.get(key, True) if v == "auto" else v for key, v in changes.items()})
+        if config not in seen and len(seen) == probes:
+            raise OutOfTime
+        train = config.train
+        if train.batch_size > memory or (broken and getattr(train, broken)):
+            return seen.setdefault(config, Probe(changes=changes, config=config, status="out_of_memory"))
+        seconds = {"off": 100, "bf16": 60, "fp16": 50}[train.amp] * (0.5 if train.cuda_graph else 1)
+        seconds = seconds * (1 + 64 / train.batch_size) + 30 * train.compile
+        found = Probe(changes=changes, config=config, status="ok", seconds=seconds, peak_gpu_bytes=train.batch_size)
+        return seen.setdefault(config, found)
+
+    return probe
+
+
+def search(probe, samples=10**6, scale_lr=False, cap=None):
+    searching = Search(probe, samples, scale_lr, cap)
+    searching.run()
+    return searching
+
+
+def test_it_finds_the_best_switches_and_survives_running_out_of_memory():
+    found = search(machine(memory=512))
+    assert "out_of_memory" in [probe.status for probe in found.probes]
+    trains = [probe.config.train for probe in found.finalists()]
+    assert [train.batch_size for train in trains] == [512, 256, 128]
+    assert {(train.amp, train.cuda_graph, train.compile) for train in trains} == {("fp16", True, False)}
+
+
+def test_a_given_learning_rate_grows_with_the_batch():
+    assert [p.config.optim.lr for p in search(machine(512), scale_lr=True).finalists()] == pytest.approx(
+        [0.4, 0.2, 0.1]
+    )
+
+
+def test_the_batch_stops_growing_before_too_few_steps_are_left():
+    assert search(machine(), samples=60_000).finalists()[0].config.train.batch_size == 256
+
+
+def test_under_a_cap_the_batch_is_split_and_the_effective_one_kept():
+    (finalist,) = search(machine(), cap=40).finalists()
+    assert (finalist.config.train.batch_size, finalist.config.effective_batch) == (32, 128)
+
+
+def test_one_broken_switch_does_not_lose_the_others():
+    train = search(machine(broken="channels_last")).finalists()[0].config.train
+    assert (train.channels_last, train.cuda_graph, train.amp) == (False, True, "fp16")
+
+
+def test_when_time_runs_out_the_best_so_far_stands():
+    found = search(machine(probes=2))
+    assert not found.finished
+    assert [probe.config.train.amp for probe in found.finalists()] == ["bf16"]

@@ -1,0 +1,98 @@
+"""Real launches."""
+
+import pytest
+from builders import make_plan, make_trial, make_variant
+from harness import MODELS
+
+from windtunnel.config.params import Params
+from windtunnel.study.schedule import run_rounds
+from windtunnel.study.sitting import Sitting
+
+QUICK = ("study=single", "train.epochs=1")
+
+
+def trial_of(plan, project, **options):
+    return Sitting(plan, project, **options).trial(plan.variants[0], 0)
+
+
+def test_a_trial_is_reused_until_it_is_asked_for_afresh_and_none_is_overwritten(plan_for, project):
+    plan, labelled = plan_for(*QUICK), plan_for(*QUICK, "measure.fresh=monday")
+    first = trial_of(plan, project)
+    assert first.status == "ok"
+    assert trial_of(plan, project) == first
+    second = trial_of(labelled, project)
+    assert trial_of(labelled, project) == trial_of(plan, project) == second != first
+    third = trial_of(plan, project, fresh=True)
+    shelf = Sitting(plan, project).store.trials
+    assert list(shelf.measurements(first.id.partition("-")[0])) == [third, second, first]
+    assert first.weights_sha256 == third.weights_sha256
+    (shelf.folder(third.id) / "trial.json").write_text("{")
+    assert trial_of(plan, project) == second
+
+
+def test_when_one_rank_cannot_compile_all_step_down_but_only_from_auto(plan_for, project):
+    model = f"model.name={MODELS}:uncompilable_on_second_rank"
+    explicit = plan_for(*QUICK, model, "launch.processes=2", "train.compile=true")
+    # What `auto` plans for a long run on a GPU.
+    chosen = explicit.variants[0].model_copy(update={"automatic": ("train.compile",)})
+    trial = trial_of(explicit.model_copy(update={"variants": (chosen,)}), project)
+    assert (trial.status, trial.config.train.compile, trial.observed.compiled) == ("ok", True, False)
+    (step_down,) = trial.observed.step_downs
+    assert step_down.key == "train.compile"
+    assert "no lowering" in step_down.reason
+    refused = trial_of(explicit, project)
+    assert (refused.status, refused.accuracy) == ("unsupported", None)
+    assert "Set train.compile=false" in refused.error
+
+
+def test_out_of_memory_is_a_status_and_is_tried_again(plan_for, project):
+    plan = plan_for(*QUICK, f"model.name={MODELS}:too_large")
+    trial = trial_of(plan, project)
+    assert (trial.status, trial.accuracy, trial.images_per_second) == ("out_of_memory", None, None)
+    assert Sitting(plan, project).stored_trial(plan.variants[0], 0) is None
+
+
+class Recorder:
+    """Stands in for a sitting, to see the order alone."""
+
+    def __init__(self, plan, stored=()):
+        self.plan, self.stored, self.calls = plan, stored, []
+
+    def stored_trial(self, variant, seed):
+        return make_trial(variant, seed) if variant.name in self.stored else None
+
+    def rehearse(self, variant):
+        self.calls.append(f"warm:{variant.name}")
+
+    def trial(self, variant, seed):
+        self.calls.append(f"{variant.name}{seed}")
+        return make_trial(variant, seed, seconds=(10 if variant.name == "a" else 50) + seed / 100 * len(self.calls))
+
+
+@pytest.fixture
+def three():
+    return [make_variant("a"), make_variant("b", {"train.amp": "bf16"}), make_variant("c")]
+
+
+def test_rounds_rotate_from_the_reference_after_one_warm_up_for_each_kind(three):
+    sitting = Recorder(make_plan(three, reference="c", params=Params(seed=5)))
+    run_rounds(sitting)
+    assert " ".join(sitting.calls) == "warm:c warm:b c5 a5 b5 a6 b6 c6 b7 c7 a7"
+
+
+def test_stored_trials_need_no_warm_up(three):
+    sitting = Recorder(make_plan(three, params=Params(repeats=1)), stored="abc")
+    run_rounds(sitting)
+    assert sitting.calls == ["a0", "b0", "c0"]
+
+
+def test_a_warm_compile_cache_is_filled_even_for_one_variant():
+    variant = make_variant("a", {"train.compile": True, "train.compile_cache": "warm"})
+    sitting = Recorder(make_plan([variant], params=Params(repeats=2)))
+    run_rounds(sitting)
+    assert sitting.calls == ["warm:a", "a0", "a1"]
+
+
+def test_automatic_rounds_end_when_the_verdicts_resolve(three):
+    trials = run_rounds(Recorder(make_plan(three, params=Params(repeats="auto"))))
+    assert [trial.seed for trial in trials] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
