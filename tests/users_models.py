@@ -57,6 +57,10 @@ def partly_used(num_classes):
     return model
 
 
+def lazy_with_frozen_norm(num_classes):
+    return nn.Sequential(nn.BatchNorm2d(3).eval(), nn.Flatten(), nn.LazyLinear(num_classes))
+
+
 def viewing(num_classes):
     class Viewing(nn.Module):
         def forward(self, features):

@@ -4,6 +4,7 @@ import pytest
 from builders import make_plan, make_trial, make_variant
 from harness import MODELS
 
+from windtunnel.config.errors import WindtunnelError
 from windtunnel.config.params import Params
 from windtunnel.study.schedule import run_rounds
 from windtunnel.study.sitting import Sitting
@@ -49,6 +50,16 @@ def test_out_of_memory_is_a_status_and_is_tried_again(plan_for, project):
     plan = plan_for(*QUICK, f"model.name={MODELS}:too_large")
     trial = trial_of(plan, project)
     assert (trial.status, trial.accuracy, trial.images_per_second) == ("out_of_memory", None, None)
+    assert Sitting(plan, project).stored_trial(plan.variants[0], 0) is None
+
+
+def test_a_trial_of_code_edited_since_the_plan_is_not_stored(plan_for, project):
+    source = "from torch import nn\nbuild = lambda n: nn.Sequential(nn.Flatten(), nn.Linear(192, n, bias={}))\n"
+    (project.folder / "net.py").write_text(source.format(True))
+    plan = plan_for(*QUICK, "model.name=net.py:build")
+    (project.folder / "net.py").write_text(source.format(False))
+    with pytest.raises(WindtunnelError, match="edited during the run"):
+        trial_of(plan, project)
     assert Sitting(plan, project).stored_trial(plan.variants[0], 0) is None
 
 

@@ -127,6 +127,12 @@ def test_a_lone_last_sample_trains_through_batch_norm(harness):
     assert (run.outcome.status, run.outcome.optimizer_steps, run.epochs[0].samples_seen) == ("ok", 3, 33)
 
 
+def test_lazy_layers_train_and_frozen_ones_stay_frozen(harness):
+    run = harness.train(model="lazy_with_frozen_norm")
+    assert run.outcome.accuracy > 0.5
+    assert run.weights["0.num_batches_tracked"] == 0
+
+
 def test_images_are_resized(harness):
     trainer, sizes = harness.trainer({"data.image_size": 12}, "tiny"), set()
     trainer.model.register_forward_pre_hook(lambda _, inputs: sizes.add(inputs[0].shape[2:]))

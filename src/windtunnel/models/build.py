@@ -17,7 +17,8 @@ def build_model(name: str, num_classes: int) -> nn.Module:
     model = (getattr(builtin, name) if name in BUILT_IN else _load_function(name))(num_classes)
     if not isinstance(model, nn.Module):
         raise BadInput(f"it returned {type(model).__name__}; it must return a torch.nn.Module")
-    return model
+    # A model in training mode is left alone, since train() would also thaw the layers that its builder froze.
+    return model if model.training else model.train()
 
 
 def _load_function(name: str) -> Callable[[int], object]:

@@ -1,4 +1,4 @@
-"""Builds a model and trains it for a moment on the CPU. Run as a program: the model's code is the user's."""
+"""Builds a model and trains it for a moment. Run as a program: the model's code is the user's."""
 
 import sys
 import sysconfig
@@ -20,8 +20,18 @@ _NOT_THE_USERS = [
 
 
 def inspect_model(name: str, classes: int, size: int) -> ModelFacts:
-    model = build_model(name, classes).train()
-    images = torch.randn(2, 3, size, size)
+    """On the CPU, where it disturbs no trial, unless the model only runs on a GPU."""
+    try:
+        return _inspect_on("cpu", name, classes, size)
+    except Exception:
+        if not torch.cuda.is_available():
+            raise
+    return _inspect_on("cuda", name, classes, size)
+
+
+def _inspect_on(device: str, name: str, classes: int, size: int) -> ModelFacts:
+    model = build_model(name, classes).to(device)
+    images = torch.randn(2, 3, size, size, device=device)
     scores = model(images)
     if not isinstance(scores, Tensor):
         raise BadInput(f"its output is a {type(scores).__name__}, not a tensor")

@@ -1,13 +1,9 @@
 """Turns the parameters and a study into a plan. Every mistake that can be found without training is found here."""
 
-import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
-from windtunnel.config.environment import PACKAGE
 from windtunnel.config.errors import BadInput
 from windtunnel.config.load import dotted, load_params, make_params
 from windtunnel.config.machine import Machine
@@ -15,21 +11,12 @@ from windtunnel.config.params import Params
 from windtunnel.config.project import Project
 from windtunnel.config.resolved import Config, spell
 from windtunnel.data.catalog import expected, prepare
-from windtunnel.models.facts import model_facts
 from windtunnel.study.checks import machine_refusals, notices, refusals
+from windtunnel.study.code import examine
 from windtunnel.study.definition import Entry, Study, load_study
 from windtunnel.study.plan import Plan, Variant
 from windtunnel.study.resolve import Setting, resolve, resolve_data, resolve_model
 
-# The code that can change a trial's result. An edit anywhere else reruns no trial.
-_TRAINING_CODE = (
-    "training/*.py",
-    "data/*.py",
-    "models/*.py",
-    "measure/*.py",
-    "config/resolved.py",
-    "study/launch.py",
-)
 SINGLE = Study("single", "How fast is this config, and how accurate?", "single", False, (Entry("single", {}, {}),))
 
 
@@ -78,12 +65,6 @@ def applying_to_file(plan: Plan, project: Project, without: tuple[str, ...] = ()
     return plan.model_copy(update={"variants": tuple(variants)})
 
 
-@cache
-def _training_code_digest() -> str:
-    files = sorted(path for pattern in _TRAINING_CODE for path in PACKAGE.glob(pattern))
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
-
-
 def _refuse(reasons: list[str], where: str = "") -> None:
     if reasons:
         raise BadInput("\n".join(where + reason for reason in reasons))
@@ -92,9 +73,8 @@ def _refuse(reasons: list[str], where: str = "") -> None:
 def _setting(params: Params, machine: Machine, project: Project) -> Setting:
     data, model = resolve_data(params.data, machine, project), resolve_model(params, machine)
     shape = expected(data.name, data.path, project)
-    version = json.dumps([_training_code_digest(), machine.libraries])
-    facts = model_facts(model.name, shape.classes, data.image_size or shape.size, project, version)
-    return Setting(machine, data, shape, model, facts)
+    facts, digest = examine(model.name, shape.classes, data.image_size or shape.size, machine, project)
+    return Setting(machine, data, shape, model, facts, digest)
 
 
 def _variant(entry: Entry, asked: Params, params: Params, machine: Machine, project: Project) -> Variant:
@@ -102,7 +82,6 @@ def _variant(entry: Entry, asked: Params, params: Params, machine: Machine, proj
     config = resolve(asked, setting)
     _refuse(list(refusals(config, setting)), f"Variant {entry.name}: " if entry.overrides else "")
     values = _config_keys(dotted(asked))
-    code = json.dumps([_training_code_digest(), sorted(setting.facts.files.values())])
     return Variant(
         name=entry.name,
         config=config,
@@ -115,7 +94,7 @@ def _variant(entry: Entry, asked: Params, params: Params, machine: Machine, proj
         steps=config.train.epochs * -(-setting.train_samples // config.effective_batch),
         has_batch_norm=setting.facts.has_batch_norm,
         flops_per_image=setting.facts.flops_per_image,
-        code_digest=hashlib.sha256(code.encode()).hexdigest()[:20],
+        code_digest=setting.code_digest,
     )
 
 

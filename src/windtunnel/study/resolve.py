@@ -37,6 +37,7 @@ class Setting:
     shape: Shape
     model: ModelConfig
     facts: ModelFacts
+    code_digest: str
 
     @property
     def train_samples(self) -> int:

@@ -12,6 +12,7 @@ from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
+from windtunnel.config.errors import WindtunnelError
 from windtunnel.config.outcome import StepDown, StepProfile
 from windtunnel.config.project import Project
 from windtunnel.config.resolved import Config
@@ -20,6 +21,7 @@ from windtunnel.data.stored import Dataset
 from windtunnel.measure.sample import Sample
 from windtunnel.models.names import locate
 from windtunnel.study.assemble import trial_fields
+from windtunnel.study.code import examine
 from windtunnel.study.diagnosis import diagnose
 from windtunnel.study.launch import LOG, Launch, launch
 from windtunnel.study.observer import Observer
@@ -65,6 +67,7 @@ class Sitting:
         self.store = Store(project)
         self._name = uuid4().hex[:12]
         self._commit = git_commit(project)
+        self._datasets: dict[tuple[str, str | None], Dataset] = {}
         self._step_downs: dict[str, tuple[StepDown, ...]] = {}
 
     def stored_trial(self, variant: Variant, seed: int) -> Trial | None:
@@ -116,7 +119,24 @@ class Sitting:
             pass  # a failure shows again, and is recorded, in the trial
 
     def _dataset(self, variant: Variant) -> Dataset:
-        return prepare(variant.config.data.name, variant.config.data.path, self.project)
+        """Looked up once, so that editing a copy can't give later rounds other images."""
+        source = variant.config.data.name, variant.config.data.path
+        if source not in self._datasets:
+            self._datasets[source] = prepare(*source, self.project)
+        return self._datasets[source]
+
+    def _require_same_code(self, variant: Variant) -> None:
+        """Each launch reads the code anew. After an edit, its result would be stored under the old code's name."""
+        config, info = variant.config, self._dataset(variant).info
+        size = config.data.image_size or info.size
+        if (
+            examine(config.model.name, len(info.classes), size, self.plan.machine, self.project)[1]
+            != variant.code_digest
+        ):
+            raise WindtunnelError(
+                f"The code that trains {variant.name} was edited during the run, so its last trial was not kept. "
+                "Run again. To edit while a study runs, queue it: dvc exp run --queue."
+            )
 
     def _key(self, variant: Variant, seed: int | None) -> str:
         return record_key(variant, seed, self._dataset(variant).info.digest, self.plan.machine)
@@ -161,6 +181,7 @@ class Sitting:
                 run = launch(self._job(task, variant, seed), work, self.project, partial(self._tell, task))
                 if not self._step_down(variant, run):
                     break
+            self._require_same_code(variant)
             for name in (LOG, WEIGHTS, TRACE):
                 if (work / name).exists():
                     (work / name).rename(work / "kept" / name)

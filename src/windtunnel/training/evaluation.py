@@ -22,6 +22,17 @@ class Scores(NamedTuple):
     samples: int
 
 
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    # Layers that the user left in evaluation mode, such as frozen BatchNorm, must stay so afterwards.
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    with torch.no_grad(), without_autotuning():
+        yield
+    for module, mode in modes.items():
+        module.training = mode
+
+
 class Evaluation:
     """Runs the uncompiled model, and no collective until the end."""
 
@@ -39,7 +50,7 @@ class Evaluation:
         self.ranks.copy_from_first(self.objective.buffers())
         self.feed.start(self.passes)
         results = []
-        with self._evaluating():
+        with evaluating(self.objective):
             for size in self.passes.sizes:
                 images, labels = self.feed.next(size)
                 results.append((*self.objective.plain(images, labels, mixed), labels))
@@ -49,7 +60,7 @@ class Evaluation:
     def warm_up(self) -> tuple[str, ...]:
         """Returns the types that the layers computed in."""
         batch = self._first_batch()
-        with self._evaluating():
+        with evaluating(self.objective):
             if self.objective.half_type is not None:
                 self.objective.plain(*batch, mixed=False)
             with watching_dtypes(self.objective) as seen:
@@ -60,7 +71,7 @@ class Evaluation:
         if self.objective.half_type is None:
             return None
         batch = self._first_batch()
-        with self._evaluating():
+        with evaluating(self.objective):
             full, mixed = (self.objective.plain(*batch, mixed=choice)[0] for choice in (False, True))
         return AmpDiagnostics(
             quantisation_error=quantisation_error(self.objective, self.objective.half_type),
@@ -71,16 +82,6 @@ class Evaluation:
         size = self.passes.sizes[0]
         self.feed.start(Passes(self.passes.rows[:size], (size,)))
         return self.feed.next(size)
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        # Layers that the user left in evaluation mode, such as frozen BatchNorm, must stay so afterwards.
-        modes = {module: module.training for module in self.objective.modules()}
-        self.objective.eval()
-        with torch.no_grad(), without_autotuning():
-            yield
-        for module, mode in modes.items():
-            module.training = mode
 
     def _score(self, loss: torch.Tensor, predicted: torch.Tensor, actual: torch.Tensor) -> Scores:
         predicted, actual = predicted.cpu(), actual.cpu()

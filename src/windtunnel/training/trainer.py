@@ -15,7 +15,7 @@ from windtunnel.data.order import StepShape, TrainingOrder, evaluation_order
 from windtunnel.data.stored import Dataset
 from windtunnel.data.subset import Split, select
 from windtunnel.models.build import build_model
-from windtunnel.training.evaluation import Evaluation
+from windtunnel.training.evaluation import Evaluation, evaluating
 from windtunnel.training.faults import blaming
 from windtunnel.training.graph import GraphStep
 from windtunnel.training.job import Job
@@ -122,7 +122,11 @@ class Trainer:
 
     def _model(self, name: str) -> nn.Module:
         _seed_everything(self.seed, 0)
-        model = build_model(name, len(self.info.classes)).to(self.ranks.device).train()
+        model = build_model(name, len(self.info.classes)).to(self.ranks.device)
+        if any(map(nn.parameter.is_lazy, model.parameters())):  # their sizes come from the first input
+            size = self.config.data.image_size or self.info.size
+            with evaluating(model):
+                model(torch.zeros(2, 3, size, size, device=self.ranks.device))
         if self.config.train.channels_last:
             model.to(memory_format=torch.channels_last)
         with torch.no_grad():
