@@ -1,0 +1,35 @@
+"""Failures, noise, notices and notes: all that qualifies the verdicts."""
+
+from windtunnel.report.blocks import Block, Notes, folded
+from windtunnel.report.wording import ENDINGS, gathered
+from windtunnel.study.results import Results
+
+SHOWN = 6  # notes; the rest are folded. Failures and noise never are.
+
+
+def caveats(results: Results) -> list[Block]:
+    plan, variants, count = results.plan, results.summary.variants, len(results.plan.variants)
+    failed = [(v.name, note.text) for v in variants for note in v.notes if note.kind == "failed"]
+    noise = [(v.name, note.text) for v in variants for note in v.noise]
+    warnings = [*gathered(failed, count), *gathered(_errors(results), count), *gathered(noise, count)]
+    remarks = [(v.name, notice) for v in plan.variants for notice in v.notices]
+    remarks += [(v.name, note.text) for v in variants for note in v.notes if note.kind != "failed"]
+    notes = [*(("", notice) for notice in plan.notices), *gathered(remarks, count)]
+    shown = len(notes) if len(notes) <= SHOWN + 2 else max(SHOWN, len(plan.notices))
+    rest = notes[shown:]
+    return [
+        *([Notes(warnings, warning=True)] if warnings else []),
+        *([Notes(notes[:shown])] if notes else []),
+        *folded(f"More notes ({len(rest)})", [Notes(rest)] if rest else []),
+    ]
+
+
+def _errors(results: Results) -> list[tuple[str, str]]:
+    seeds: dict[tuple[str, str, str], list[str]] = {}
+    for trial in results.trials:
+        if trial.status != "ok":
+            seeds.setdefault((trial.variant, trial.status, trial.error or ""), []).append(str(trial.seed))
+    return [
+        (name, f"Seed{'s' * (len(own) > 1)} {', '.join(own)} {ENDINGS[status]}. {error}")
+        for (name, status, error), own in seeds.items()
+    ]

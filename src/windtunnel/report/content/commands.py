@@ -1,0 +1,45 @@
+"""The commands that train the variant which the verdicts favour."""
+
+import json
+import re
+import shlex
+
+from windtunnel.report.blocks import Block, Command, Paragraph
+from windtunnel.report.conclusion import front_runner, rivals
+from windtunnel.study.results import Results
+from windtunnel.study.verdicts.summary import Summary
+
+# DVC parses what follows `=` itself, and takes little else without quotes.
+_BARE = re.compile(r"[\w/:.+-]+|\[[\w,]*\]", re.ASCII)
+
+
+def commands(results: Results) -> list[Block]:
+    choice = _choice(results.summary)
+    if choice is None:
+        return []
+    name, purpose = choice
+    apply = results.plan.variant(name).apply
+    settings = [f"{key}={_value(value)}" for key, value in ({"study": "single"} | apply).items()]
+    options = shlex.join(word for setting in settings for word in ("-S", setting))
+    already = "" if apply else " params.yaml already is this variant."
+    return [
+        Paragraph(f"{purpose}{already}"),
+        Command("With DVC", f"dvc exp run {options}"),
+        Command("Without", f"windtunnel run {options}"),
+    ]
+
+
+def _choice(summary: Summary) -> tuple[str, str] | None:
+    winner, others = front_runner(summary), rivals(summary)
+    if winner and winner.accuracy_verdict == "kept":
+        return winner.name, f"Train with {winner.name}."
+    if winner and winner.accuracy_verdict == "unresolved":
+        return winner.name, f"Try {winner.name}, and check its accuracy."
+    beaten = [v.time_verdict in ("slower", "same") or v.accuracy_verdict == "lost" for v in others]
+    if others and all(beaten):
+        return summary.reference, f"Stay with {summary.reference}."
+    return None
+
+
+def _value(value: str) -> str:
+    return value if _BARE.fullmatch(value) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,145 @@
+"""Speed-ups and accuracy changes with their intervals: of variants, of rungs and of a grid's factors."""
+
+from collections.abc import Sequence
+
+from windtunnel.report import axis, wording
+from windtunnel.report import numbers as n
+from windtunnel.report.blocks import Block, Fold, Forest, Mark, Notes, Panel, Paragraph, Point, Tone, explained
+from windtunnel.report.conclusion import rivals, timing_only
+from windtunnel.study.results import Results
+from windtunnel.study.verdicts.summary import Comparison, Effect, Interval, Rules, Summary, VariantSummary
+
+TONES: dict[str, Tone] = {"faster": "good", "kept": "good", "slower": "bad", "lost": "bad", "same": "level"}
+TOGETHER = {"faster": "help each other", "slower": "overlap", "same": "independent"}
+# How far past the estimates an axis follows an interval: two pairs can give one that would flatten the rest.
+FURTHEST_RATIO, FURTHEST_CHANGE = 2.0, 0.03
+TIMING_ONLY = Mark("timing only")
+
+
+def chart(results: Results, setting: str) -> Forest:
+    summary = results.summary
+    rows = [(variant.name, _standing(variant)) for variant in summary.variants]
+    marks = [_variant_marks(variant, summary) for variant in summary.variants]
+    caption = f"{setting} Against {summary.reference}; lines are 95% intervals."
+    return Forest("verdicts", results.plan.question, caption, "Variant", rows, _panels(marks, summary.rules))
+
+
+def reasons(summary: Summary) -> list[Block]:
+    others, rules = rivals(summary), summary.rules
+    if not others:
+        return []
+    key = (
+        f"Each variant against {summary.reference}, paired by round; lines are 95% intervals. Shaded: speed-ups "
+        f"within {n.setting(rules.margin)}%, which count as the same, and losses above "
+        f"{wording.allowed_loss(rules)}, which count as lost."
+    )
+    unsettled = any(v.pairs > 1 and "unresolved" in (v.time_verdict, v.accuracy_verdict) for v in others)
+    return [Paragraph(key, aside=True), _reasons(others, shown=unsettled and len(others) < 4)]
+
+
+def rungs(summary: Summary) -> list[Block]:
+    if not summary.rungs:
+        return []
+    rows = [(rung.name, f"against {rung.against}") for rung in summary.rungs]
+    panels = _panels([_marks(rung, summary) for rung in summary.rungs], summary.rules)
+    caption = "Each rung against the one before; lines are 95% intervals."
+    forest = Forest("rungs", "What each rung adds", caption, "Rung", rows, panels)
+    return [*explained([forest], caption), _reasons(summary.rungs, shown=False)]
+
+
+def effects(summary: Summary) -> list[Block]:
+    main = "Each change on its own, averaged over the other factors; lines are 95% intervals."
+    both = "What two changes give together, over what they give apart: at 1× they are independent."
+    return [
+        *_effects("main-effects", "Change", main, summary.main_effects, summary),
+        *_effects("interactions", "Two changes together", both, summary.interactions, summary),
+    ]
+
+
+def _effects(name: str, heading: str, caption: str, found: Sequence[Effect], summary: Summary) -> list[Block]:
+    if not found:
+        return []
+    synthetic = any(map(timing_only, summary.variants))
+    rows, marks = [], []
+    for effect in found:
+        label = " with ".join(f"{level.factor}: {level.base} → {level.level}" for level in effect.levels)
+        left_out = f", {n.counted(effect.cells_left_out, 'cell')} left out" if effect.cells_left_out else ""
+        rows.append((label, f"{n.counted(effect.rounds, 'round')}{left_out}"))
+        words = TOGETHER if len(effect.levels) > 1 else {}
+        speed = _speed(effect.speedup, effect.time_verdict, words.get(effect.time_verdict))
+        marks.append((speed, TIMING_ONLY if synthetic else _change(effect.accuracy_change, "")))
+    title = name.replace("-", " ").capitalize()
+    panels = _panels(marks, summary.rules, judges_accuracy=False)
+    return explained([Forest(name, title, caption, heading, rows, panels)], caption)
+
+
+def _reasons(comparisons: Sequence[Comparison], shown: bool) -> Fold:
+    items = []
+    for one in comparisons:
+        time = wording.reasoned(one.time_reason, one.time_more_rounds)
+        accuracy = wording.reasoned(one.accuracy_reason, one.accuracy_more_rounds)
+        items.append((one.name, time if time == accuracy else f"{time} Accuracy: {accuracy}"))
+    return Fold("How each verdict was reached", [Notes(items)], open=shown)
+
+
+def _standing(variant: VariantSummary) -> str:
+    if not variant.finished:
+        return wording.endings(variant.failures)
+    parts = [n.duration(variant.means.seconds.total)]
+    parts += [] if timing_only(variant) else [n.percent(variant.means.accuracy)]
+    parts += [wording.endings(variant.failures)] if variant.failures else []
+    return " · ".join([*parts, "noisy"] if variant.noise else parts)
+
+
+def _variant_marks(variant: VariantSummary, summary: Summary) -> tuple[Mark, Mark]:
+    if not variant.finished:
+        lost = variant.accuracy_verdict == "lost" and variant.name != summary.reference
+        return Mark(wording.unfinished(variant)), Mark(n.UNKNOWN, verdict="lost" if lost else "", tone="bad")
+    if variant.name == summary.reference:
+        accuracy = TIMING_ONLY if timing_only(variant) else Mark("reference", tone="level", estimate=0.0)
+        return Mark("reference", tone="level", estimate=1.0), accuracy
+    return _marks(variant, summary)
+
+
+def _marks(one: Comparison, summary: Summary) -> tuple[Mark, Mark]:
+    synthetic = timing_only(summary.variant(one.name)) or timing_only(summary.variant(one.against))
+    change = TIMING_ONLY if synthetic else _change(one.accuracy_change, one.accuracy_verdict)
+    return _speed(one.speedup, one.time_verdict), change
+
+
+def _speed(found: Interval, verdict: str, word: str | None = None) -> Mark:
+    value, detail, tone = n.times(found.estimate), wording.speedup_range(found), TONES.get(verdict, "open")
+    return Mark(value, detail, word or verdict, tone, found.estimate, _bounds(found))
+
+
+def _change(found: Interval, verdict: str) -> Mark:
+    value, detail, tone = n.points(found.estimate), wording.change_range(found), TONES.get(verdict, "open")
+    return Mark(value, detail, verdict, tone, found.estimate, _bounds(found))
+
+
+def _bounds(found: Interval) -> Point | None:
+    return None if found.low is None or found.high is None else (found.low, found.high)
+
+
+def _panels(marks: Sequence[tuple[Mark, Mark]], rules: Rules, judges_accuracy: bool = True) -> list[Panel]:
+    speeds, changes = [speed for speed, _ in marks], [change for _, change in marks]
+    same = (1 / (1 + rules.margin), 1 + rules.margin)
+    low, high = _extent(speeds, 1 / (1 + 2 * rules.margin), 1 + 2 * rules.margin)
+    ratios = [low, high, *_within(speeds, low / FURTHEST_RATIO, high * FURTHEST_RATIO)]
+    speed_axis = axis.logarithmic(ratios, lambda tick: f"{axis.plain(tick)}×")
+    low, high = _extent(changes, -1.25 * rules.accuracy_loss, 0.5 * rules.accuracy_loss)
+    spread = [low, high, *_within(changes, low - FURTHEST_CHANGE, high + FURTHEST_CHANGE)]
+    change_axis = axis.linear(spread, lambda tick: f"{'+' * (tick > 1e-12)}{axis.plain(100 * tick)}")
+    lost = (change_axis.low, -rules.accuracy_loss) if judges_accuracy else None
+    speed = Panel("Speed-up, start to finish", speed_axis, 1.0, same, speeds)
+    change = Panel("Accuracy change, points", change_axis, 0.0, lost, changes)
+    return [speed, change] if any(mark is not TIMING_ONLY for mark in changes) else [speed]
+
+
+def _extent(marks: Sequence[Mark], *always: float) -> Point:
+    values = [*always, *(mark.estimate for mark in marks if mark.estimate is not None)]
+    return min(values), max(values)
+
+
+def _within(marks: Sequence[Mark], low: float, high: float) -> list[float]:
+    return [min(max(bound, low), high) for mark in marks for bound in mark.bounds or ()]

@@ -1,0 +1,70 @@
+"""Words that the report and the terminal share."""
+
+import re
+from collections.abc import Iterable
+
+from windtunnel.report import numbers as n
+from windtunnel.study.verdicts.summary import Interval, Rules, VariantSummary
+
+ENDINGS = {
+    "ok": "finished",
+    "diverged": "diverged",
+    "out_of_memory": "ran out of memory",
+    "unsupported": "could not run here",
+    "failed": "failed",
+}
+# Control codes, the marks that reverse the text after them, and what UTF-8 can't hold.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def one_line(text: str) -> str:
+    """A user's text with nothing left in it that acts instead of showing."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], " ".join(text.split()))
+
+
+def speedup_range(interval: Interval) -> str:
+    if interval.low is None or interval.high is None:
+        return ""
+    return f"{n.times(interval.low)[:-1]} to {n.times(interval.high)[:-1]}"
+
+
+def change_range(interval: Interval) -> str:
+    if interval.low is None or interval.high is None:
+        return ""
+    return f"{n.points(interval.low)} to {n.points(interval.high)}"
+
+
+def with_range(value: str, interval: str) -> str:
+    return f"{value} ({interval})" if interval else value
+
+
+def allowed_loss(rules: Rules) -> str:
+    points = n.setting(rules.accuracy_loss)
+    return f"{points} {'point' if points == '1' else 'points'}"
+
+
+def more_rounds(count: int | None) -> str:
+    return f"about {n.counted(count, 'more round')} would settle it" if count else ""
+
+
+def endings(failures: dict[str, int]) -> str:
+    return n.listed([f"{count} {ENDINGS.get(status, status)}" for status, count in failures.items()])
+
+
+def unfinished(variant: VariantSummary) -> str:
+    return "no trial finished" if variant.trials else "not run"
+
+
+def gathered(notes: Iterable[tuple[str, str]], variants: int) -> list[tuple[str, str]]:
+    """Says each text once, with the names of all the variants that it is about."""
+    names: dict[str, dict[str, None]] = {}
+    for name, text in notes:
+        names.setdefault(text, {})[name] = None
+    return [
+        ("Every variant" if len(about) == variants > 2 else n.listed(list(about), most=variants), text)
+        for text, about in names.items()
+    ]
+
+
+def reasoned(reason: str, rounds: int | None) -> str:
+    return f"{reason} {more_rounds(rounds).capitalize()}." if rounds else reason

@@ -1,0 +1,29 @@
+"""report.html, report.md and figures/, from a study's results."""
+
+from pathlib import Path
+
+from windtunnel.config.errors import BadInput
+from windtunnel.config.files import write_atomically
+from windtunnel.report.content.page import describe
+from windtunnel.report.render.figures import to_png
+from windtunnel.report.render.markdown import to_markdown
+from windtunnel.report.render.sheet import is_ours
+from windtunnel.report.render.web import to_html
+from windtunnel.study.results import Results
+
+
+def write_report(results: Results, out: Path) -> None:
+    page = describe(results)
+    figures = {out / "figures" / f"{chart.name}.png": to_png(chart) for chart in page.charts()}
+    texts = {out / "report.md": to_markdown(page), out / "report.html": to_html(page)}
+    try:
+        for path in figures:
+            write_atomically(path, figures[path])
+        for path in texts:
+            write_atomically(path, texts[path])
+        for path in (out / "figures").glob("*.png"):
+            if path not in figures and is_ours(path):
+                path.unlink()
+    except OSError as error:
+        remedy = "The trials are in the store: choose another folder, or mend this one, and run again."
+        raise BadInput(f"Can't write the report to {out}: {error.strerror}. {remedy}") from error
