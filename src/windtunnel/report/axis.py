@@ -38,15 +38,16 @@ def linear(values: Iterable[float], label: Label = plain, whole: bool = False) -
 def logarithmic(values: Iterable[float], label: Label = plain, ticks: Sequence[float] = ()) -> Axis:
     low, high = map(math.exp, _padded([math.log(value) for value in values], least=0.02))
     if ticks:
-        chosen = _apart(sorted(set(ticks)), (high / low) ** (1 / (MOST_TICKS + 1)))
-    elif high / low < 4:
+        chosen = sorted(set(ticks))
+    elif high / low < 5:
         chosen = _round_numbers(low, high, whole=False)
     else:
         base = 2.0 if high / low < 1000 else 10.0
         first, last = math.ceil(math.log(low, base)), math.floor(math.log(high, base))
         stride = math.ceil((last - first + 1) / MOST_TICKS)
         chosen = [base**power for power in range(first, last + 1) if power % stride == 0]
-    return Axis(low, high, [(tick, label(tick)) for tick in chosen], log=True)
+    spaced = _apart(chosen, (high / low) ** (1 / MOST_TICKS))
+    return Axis(low, high, [(tick, label(tick)) for tick in spaced], log=True)
 
 
 def _padded(values: Sequence[float], least: float) -> tuple[float, float]:
@@ -56,7 +57,7 @@ def _padded(values: Sequence[float], least: float) -> tuple[float, float]:
 
 
 def _round_numbers(low: float, high: float, whole: bool) -> list[float]:
-    locator = MaxNLocator(MOST_TICKS - 1, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1 if whole else 2)
+    locator = MaxNLocator(MOST_TICKS - 1, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1 if whole else 3)
     return [float(tick) for tick in locator.tick_values(low, high) if low <= tick <= high]
 
 

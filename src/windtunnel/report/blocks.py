@@ -102,10 +102,11 @@ class Bars:
     title: str
     rows: Sequence[Bar]
     parts: Sequence[str] = ()  # the legend of stacked bars
+    full: float | None = None  # the value that fills the width, if not the largest
 
     @property
     def longest(self) -> float:
-        return max(sum(value for value in row.values if value and value > 0) for row in self.rows) or 1.0
+        return self.full or max(sum(value for value in row.values if value and value > 0) for row in self.rows) or 1.0
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from windtunnel.report import numbers as n
-from windtunnel.report.wording import allowed_loss, endings, more_rounds
+from windtunnel.report.wording import allowed_loss, endings, more_rounds, named
 from windtunnel.study.verdicts.summary import Summary, VariantSummary
 
 STANDINGS = {
@@ -21,7 +21,7 @@ def conclusion(summary: Summary) -> str:
         failures = sum((Counter(variant.failures) for variant in summary.variants), Counter[str]())
         return f"There is no answer, as no trial finished{': ' if failures else ''}{endings(failures)}."
     if not reference.finished:
-        return f"There is no verdict, as no trial of the reference, {reference.name}, finished."
+        return f"There is no verdict, as no trial of the reference, {named(reference.name)}, finished."
     if not others:
         return _alone(reference) + _doubts([reference])
     if winner := front_runner(summary):
@@ -54,17 +54,19 @@ def _gain(variant: VariantSummary) -> float:
 def _alone(variant: VariantSummary) -> str:
     reached = "" if timing_only(variant) else f" and reaches {n.percent(variant.means.accuracy)} accuracy"
     time = n.duration(variant.means.seconds.total)
-    return f"{variant.name} takes {time} from start to finish{reached}; no other variant was compared with it."
+    return f"{named(variant.name)} takes {time} from start to finish{reached}; no other variant was compared with it."
 
 
 def _faster(winner: VariantSummary, summary: Summary) -> str:
-    speed = f"{winner.name} is {n.times(_gain(winner))} as fast as {summary.reference} from start to finish"
+    speed = (
+        f"{named(winner.name)} is {n.times(_gain(winner))} as fast as {named(summary.reference)} from start to finish"
+    )
     faster = [variant for variant in rivals(summary) if variant.time_verdict == "faster"]
     top = max(faster, key=_gain)
     if _gain(top) <= _gain(winner):
         return f"{speed}, {_accuracy(winner, summary)}."
     catch = "loses accuracy" if top.accuracy_verdict == "lost" else "its accuracy is unresolved"
-    return f"{speed}, {_accuracy(winner, summary)}; {top.name} reaches {n.times(_gain(top))}, but {catch}."
+    return f"{speed}, {_accuracy(winner, summary)}; {named(top.name)} reaches {n.times(_gain(top))}, but {catch}."
 
 
 def _accuracy(variant: VariantSummary, summary: Summary) -> str:
@@ -81,21 +83,21 @@ def _accuracy(variant: VariantSummary, summary: Summary) -> str:
 
 def _one_pair(others: Sequence[VariantSummary], reference: VariantSummary) -> str:
     top = max(others, key=_gain)
-    seen = f"{top.name} ran {n.times(_gain(top))} as fast as {reference.name}"
+    seen = f"{named(top.name)} ran {n.times(_gain(top))} as fast as {named(reference.name)}"
     return f"One pair of trials gives no verdict: {seen}, which may be noise until more rounds confirm it."
 
 
 def _none_faster(others: Sequence[VariantSummary], summary: Summary) -> str:
     groups: dict[str, list[str]] = {standing: [] for standing in STANDINGS}
     for variant in others:
-        groups[variant.time_verdict if variant.pairs else "unpaired"].append(variant.name)
+        groups[variant.time_verdict if variant.pairs else "unpaired"].append(named(variant.name))
     if len(groups["slower"]) == len(others):
-        who = others[0].name if len(others) == 1 else "Every other variant"
-        return f"{who} is slower than {summary.reference} from start to finish."
+        who = named(others[0].name) if len(others) == 1 else "Every other variant"
+        return f"{who} is slower than {named(summary.reference)} from start to finish."
     if groups["unresolved"] or groups["unpaired"]:
-        claim = f"No variant is shown to be faster than {summary.reference}"
+        claim = f"No variant is shown to be faster than {named(summary.reference)}"
     else:
-        claim = f"No variant beats {summary.reference} by more than {n.setting(summary.rules.margin)}%"
+        claim = f"No variant beats {named(summary.reference)} by more than {n.setting(summary.rules.margin)}%"
     parts = [
         f"{n.listed(names) if len(names) < 3 else f'{len(names)} variants'} {STANDINGS[key][len(names) > 1]}"
         for key, names in groups.items()

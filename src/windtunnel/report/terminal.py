@@ -67,7 +67,7 @@ def _judged(value: str, verdict: str, interval: str) -> Text:
 def _footnotes(summary: Summary) -> Iterator[str]:
     variants, others = summary.variants, rivals(summary)
     if any(variant.speedup.low is not None for variant in others):
-        yield f"In brackets: 95% intervals. Kept rules out a loss above {wording.allowed_loss(summary.rules)}."
+        yield f"In brackets: 95% intervals. Allowed loss of accuracy: {wording.allowed_loss(summary.rules)}."
     groups = {
         "Unresolved": [(v.name, text) for v in others if v.finished for text in _unsettled(v)],
         "Failed": [(v.name, note.text) for v in variants for note in v.notes if note.kind == "failed"],

@@ -34,8 +34,9 @@ def change_range(interval: Interval) -> str:
     return f"{n.points(interval.low)} to {n.points(interval.high)}"
 
 
-def with_range(value: str, interval: str) -> str:
-    return f"{value} ({interval})" if interval else value
+def named(name: str) -> str:
+    """Quoted if a sentence would not show where it ends."""
+    return f"“{name}”" if len(name.split()) > 1 else name
 
 
 def allowed_loss(rules: Rules) -> str:
@@ -44,7 +45,7 @@ def allowed_loss(rules: Rules) -> str:
 
 
 def more_rounds(count: int | None) -> str:
-    return f"about {n.counted(count, 'more round')} would settle it" if count else ""
+    return f"about {n.counted(count, 'more round')} could settle it" if count else ""
 
 
 def endings(failures: dict[str, int]) -> str:

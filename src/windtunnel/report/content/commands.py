@@ -6,6 +6,7 @@ import shlex
 
 from windtunnel.report.blocks import Block, Command, Paragraph
 from windtunnel.report.conclusion import front_runner, rivals
+from windtunnel.report.wording import named
 from windtunnel.study.results import Results
 from windtunnel.study.verdicts.summary import Summary
 
@@ -32,12 +33,12 @@ def commands(results: Results) -> list[Block]:
 def _choice(summary: Summary) -> tuple[str, str] | None:
     winner, others = front_runner(summary), rivals(summary)
     if winner and winner.accuracy_verdict == "kept":
-        return winner.name, f"Train with {winner.name}."
+        return winner.name, f"Train with {named(winner.name)}."
     if winner and winner.accuracy_verdict == "unresolved":
-        return winner.name, f"Try {winner.name}, and check its accuracy."
+        return winner.name, f"Try {named(winner.name)}, and check its accuracy."
     beaten = [v.time_verdict in ("slower", "same") or v.accuracy_verdict == "lost" for v in others]
     if others and all(beaten):
-        return summary.reference, f"Stay with {summary.reference}."
+        return summary.reference, f"Stay with {named(summary.reference)}."
     return None
 
 

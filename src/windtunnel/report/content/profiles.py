@@ -33,8 +33,8 @@ def steps(results: Results) -> list[Block]:
         "From a short profile of each variant, in a process of its own. The ceiling is the same step on a batch "
         "that already lies on the device. A switch to try is a suggestion, not a measured gain."
     )
-    totals = "CPU time, CUDA time and kernel calls are totals over the traced steps. Traces open in Perfetto."
-    parts = [(p.variant, _parts(step)) for p, step in measured]
+    totals = "Times and calls are totals over the traced steps. Traces open in Perfetto."
+    parts = [(p.variant, _parts(p, step)) for p, step in measured]
     return [
         _split(measured),
         *explained(table(((p.variant, _diagnosis(p.diagnosis)) for p in profiles if p.diagnosis), True), key),
@@ -56,11 +56,10 @@ def _split(measured: list[tuple[Profile, StepProfile]]) -> Bars:
 
 def _diagnosis(found: Diagnosis) -> dict[str, Span]:
     return {
-        "Bottleneck": f"{found.bottleneck.capitalize()}: {found.explanation}",
+        "Bottleneck": f"{found.bottleneck.capitalize()}. {found.explanation}",
         "Try next": Code(found.try_next) if found.try_next else n.UNKNOWN,
         "Of the ceiling": n.share(found.ceiling_share),
         "Of peak FLOP/s": n.share(found.peak_share),
-        "Arithmetic": n.flops(found.flops_per_second),
     }
 
 
@@ -76,10 +75,12 @@ def _totals(profile: Profile, step: StepProfile) -> dict[str, Span]:
     }
 
 
-def _parts(step: StepProfile) -> dict[str, Span]:
-    return {label: n.milliseconds(getattr(step.split, part)) for part, label in PARTS.items()} | {
+def _parts(profile: Profile, step: StepProfile) -> dict[str, Span]:
+    return {
+        **{label: n.milliseconds(getattr(step.split, part)) for part, label in PARTS.items()},
         "Images/s": n.whole(step.images_per_second),
         "Ceiling": n.whole(step.ceiling_images_per_second),
+        "Arithmetic": n.flops(profile.diagnosis.flops_per_second if profile.diagnosis else None),
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from windtunnel.report import numbers as n
 from windtunnel.report.blocks import Bar, Bars, Block, Gallery, Notes, Span, explained, table
 from windtunnel.report.conclusion import timing_only
-from windtunnel.report.wording import speedup_range, with_range
+from windtunnel.report.wording import speedup_range
 from windtunnel.study.verdicts.summary import Means, Payback, Summary, Target, VariantSummary
 
 PARTS = {"setup": "Start-up and compilation", "train": "Training", "eval": "Evaluation", "finish": "Finishing"}
@@ -22,16 +22,13 @@ def time(summary: Summary) -> list[Block]:
     chart = Bars("time-split", "Time from launch to exit", rows, list(PARTS.values()))
     figures = table((v.name, _time(v, summary)) for v in summary.variants if v.finished)
     paybacks = [(v.name, _payback(v.payback, v)) for v in summary.variants if v.payback]
-    key = (
-        "Means over the finished trials. The verdicts are on the total. The steady rate counts training alone: "
-        "it is what a much longer run would come close to."
-    )
+    key = "Means over the finished trials. The verdicts are on the total; the steady rate counts training alone."
     return [chart, *explained(figures, key), *([Notes(paybacks)] if paybacks else [])]
 
 
 def _time(variant: VariantSummary, summary: Summary) -> dict[str, Span]:
     seconds, steady = variant.means.seconds, variant.steady_speedup
-    against = with_range(n.times(steady.estimate), speedup_range(steady))
+    against = n.times(steady.estimate)
     itself = "reference" if len(summary.variants) > 1 else n.UNKNOWN
     return {
         "Start-up": n.duration(seconds.setup),
@@ -41,6 +38,7 @@ def _time(variant: VariantSummary, summary: Summary) -> dict[str, Span]:
         "Finishing": n.duration(seconds.finish),
         "Steady images/s": n.whole(variant.means.images_per_second),
         "Steady speed-up": itself if variant.name == summary.reference else against,
+        "95% interval": n.UNKNOWN if variant.name == summary.reference else speedup_range(steady) or n.UNKNOWN,
     }
 
 
@@ -107,15 +105,19 @@ def _use(means: Means) -> dict[str, Span]:
 def quality(summary: Summary) -> list[Block]:
     real = [variant for variant in summary.variants if not timing_only(variant)]
     charts = [
-        *_bars("accuracy", "Final accuracy", ((v.name, v.means.accuracy) for v in real), n.percent),
-        *_bars("f1", "Macro F1", ((v.name, v.means.macro_f1) for v in real), n.percent),
+        *_bars("accuracy", "Final accuracy", ((v.name, v.means.accuracy) for v in real), n.percent, 1.0),
+        *_bars("f1", "Macro F1", ((v.name, v.means.macro_f1) for v in real), n.percent, 1.0),
     ]
     key = "Means over the finished trials. Macro F1 weighs every class alike."
     return explained([Gallery(charts)] if charts else [], key)
 
 
 def _bars(
-    name: str, title: str, values: Iterable[tuple[str, float | None]], spell: Callable[[float], str]
+    name: str,
+    title: str,
+    values: Iterable[tuple[str, float | None]],
+    spell: Callable[[float], str],
+    full: float | None = None,
 ) -> list[Bars]:
     rows = [Bar(label, [value], spell(value)) for label, value in values if value is not None]
-    return [Bars(name, title, rows)] if rows else []
+    return [Bars(name, title, rows, full=full)] if rows else []

@@ -13,28 +13,31 @@ TONES: dict[str, Tone] = {"faster": "good", "kept": "good", "slower": "bad", "lo
 TOGETHER = {"faster": "help each other", "slower": "overlap", "same": "independent"}
 # How far past the estimates an axis follows an interval: two pairs can give one that would flatten the rest.
 FURTHEST_RATIO, FURTHEST_CHANGE = 2.0, 0.03
+STRICTER = "Faster and slower need wider bounds than these."
 TIMING_ONLY = Mark("timing only")
 
 
 def chart(results: Results, setting: str) -> Forest:
     summary = results.summary
-    rows = [(variant.name, _standing(variant)) for variant in summary.variants]
+    rows = [(variant.name, _standing(variant, summary)) for variant in summary.variants]
     marks = [_variant_marks(variant, summary) for variant in summary.variants]
     caption = f"{setting} Against {summary.reference}; lines are 95% intervals."
     return Forest("verdicts", results.plan.question, caption, "Variant", rows, _panels(marks, summary.rules))
 
 
-def reasons(summary: Summary) -> list[Block]:
-    others, rules = rivals(summary), summary.rules
-    if not others:
-        return []
-    key = (
-        f"Each variant against {summary.reference}, paired by round; lines are 95% intervals. Shaded: speed-ups "
-        f"within {n.setting(rules.margin)}%, which count as the same, and losses above "
-        f"{wording.allowed_loss(rules)}, which count as lost."
+def key(summary: Summary) -> list[Block]:
+    text = (
+        f"Lines are 95% intervals. Shaded: the same time (within {n.setting(summary.rules.margin)}%), and lost "
+        f"accuracy (over {wording.allowed_loss(summary.rules)})."
     )
+    text += f" {STRICTER}" if summary.comparisons > 1 or summary.rules.sequential else ""
+    return [Paragraph(text, aside=True)] if any(variant.pairs for variant in rivals(summary)) else []
+
+
+def reasons(summary: Summary) -> list[Block]:
+    others = rivals(summary)
     unsettled = any(v.pairs > 1 and "unresolved" in (v.time_verdict, v.accuracy_verdict) for v in others)
-    return [Paragraph(key, aside=True), _reasons(others, shown=unsettled and len(others) < 4)]
+    return [_reasons(others, shown=unsettled and len(others) < 4)] if others else []
 
 
 def rungs(summary: Summary) -> list[Block]:
@@ -48,7 +51,7 @@ def rungs(summary: Summary) -> list[Block]:
 
 
 def effects(summary: Summary) -> list[Block]:
-    main = "Each change on its own, averaged over the other factors; lines are 95% intervals."
+    main = "Each change on its own, averaged over the other factors."
     both = "What two changes give together, over what they give apart: at 1× they are independent."
     return [
         *_effects("main-effects", "Change", main, summary.main_effects, summary),
@@ -68,6 +71,7 @@ def _effects(name: str, heading: str, caption: str, found: Sequence[Effect], sum
         words = TOGETHER if len(effect.levels) > 1 else {}
         speed = _speed(effect.speedup, effect.time_verdict, words.get(effect.time_verdict))
         marks.append((speed, TIMING_ONLY if synthetic else _change(effect.accuracy_change, "")))
+    caption += f" Lines are 95% intervals.{' The verdicts need wider bounds.' * (len(found) > 1)}"
     title = name.replace("-", " ").capitalize()
     panels = _panels(marks, summary.rules, judges_accuracy=False)
     return explained([Forest(name, title, caption, heading, rows, panels)], caption)
@@ -82,13 +86,14 @@ def _reasons(comparisons: Sequence[Comparison], shown: bool) -> Fold:
     return Fold("How each verdict was reached", [Notes(items)], open=shown)
 
 
-def _standing(variant: VariantSummary) -> str:
+def _standing(variant: VariantSummary, summary: Summary) -> str:
     if not variant.finished:
         return wording.endings(variant.failures)
     parts = [n.duration(variant.means.seconds.total)]
     parts += [] if timing_only(variant) else [n.percent(variant.means.accuracy)]
     parts += [wording.endings(variant.failures)] if variant.failures else []
-    return " · ".join([*parts, "noisy"] if variant.noise else parts)
+    parts += ["noisy"] if variant.noise else []
+    return " · ".join([*parts, "best"] if variant.name == summary.best else parts)
 
 
 def _variant_marks(variant: VariantSummary, summary: Summary) -> tuple[Mark, Mark]:

@@ -1,1 +1,1 @@
-"""Blocks as HTML, Markdown and PNG. Users' text is escaped here and nowhere else."""
+"""Blocks as HTML, Markdown and PNG. Users' text is escaped here."""

@@ -63,9 +63,9 @@ def _reading(sheet: Sheet, mark: Mark, left: float, y: float, width: float) -> N
     sheet.text(left, y, mark.value, bold=True)
     start = left + measure(mark.value, bold=True) + 5
     sheet.text(start, y, mark.verdict, 9, look.TONES[mark.tone].colour)
-    room = left + width - start - measure(mark.verdict, 9) - 4
-    size = min(SMALL, SMALL * room / max(measure(mark.detail, SMALL), 1))
-    sheet.text(left + width, y, mark.detail, max(size, 5), MUTED, ha="right")
+    start += measure(mark.verdict, 9) + 7
+    fit = (left + width + GAP / 2 - start) / max(measure(mark.detail, SMALL), 1)
+    sheet.text(start, y, mark.detail, SMALL * min(1, max(fit, 0.6)), MUTED)
 
 
 def _interval(sheet: Sheet, panel: Panel, mark: Mark, left: float, y: float, width: float) -> None:

@@ -6,7 +6,7 @@ from typing import assert_never
 from urllib.parse import quote
 
 from windtunnel.report import blocks as b
-from windtunnel.report.wording import one_line, with_range
+from windtunnel.report.wording import one_line
 
 # Signs with a meaning anywhere, an underscore that could open or close, and what would make a bare link.
 _ACTIVE = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=www)\.", re.IGNORECASE)
@@ -73,7 +73,7 @@ def _item(subject: str, text: str) -> str:
 
 
 def _mark(mark: b.Mark) -> str:
-    return f"{with_range(mark.value, mark.detail)} {mark.verdict}"
+    return f"{mark.value} {mark.verdict}{f' ({mark.detail})' if mark.detail else ''}"
 
 
 def _image(chart: b.Chart) -> str:

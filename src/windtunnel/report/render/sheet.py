@@ -36,7 +36,7 @@ class Sheet:
     def text(self, x: float, y: float, text: str, size: float = 10, colour: str = INK, **style: Any) -> None:
         """One line, centred on `y`."""
         drawn, font = _typeset(text, size, style.pop("bold", False))
-        place = {"transform": self.points, "va": "baseline", "parse_math": False}
+        place: dict[str, Any] = {"transform": self.points, "va": "baseline", "parse_math": False}
         self.figure.text(x, y + 0.35 * size, drawn, fontproperties=font, color=colour, **place | style)
 
     def lines(self, x: float, top: float, lines: Sequence[str], size: float = 10, **style: Any) -> float:
@@ -77,7 +77,7 @@ def measure(text: str, size: float = 10, bold: bool = False) -> float:
 
 def wrap(text: str, width: float, size: float = 10, bold: bool = False, most: int = 5) -> list[str]:
     """Past `most` lines the middle is cut: a grid's names differ at their ends."""
-    text = one_line(text)
+    text, _ = _typeset(text, size, bold)
     if len(text) > 200 * most:
         text = f"{text[: 100 * most]}…{text[-100 * most :]}"
     lines, columns = [text], len(text)

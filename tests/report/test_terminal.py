@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from report.samples import SAMPLES
+from rich.cells import cell_len
+
+from windtunnel.report.terminal import answer, print_verdicts
+
+
+@pytest.fixture
+def printed(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+
+    def show(summary):
+        print_verdicts(summary)
+        return capsys.readouterr().out
+
+    return show
+
+
+@pytest.mark.parametrize("sample", ["typical", "grid", "awkward"])
+def test_the_table_fits_80_columns_with_every_interval_whole(sample, printed):
+    summary = SAMPLES[sample]().summary
+    table = printed(summary).partition("In brackets")[0]
+    assert max(map(cell_len, table.splitlines())) <= 80
+    for variant in summary.variants[1:]:
+        if variant.pairs > 1:
+            assert f"{variant.speedup.estimate:.2f}× {variant.time_verdict}" in table
+            assert f"({variant.speedup.low:.2f} to {variant.speedup.high:.2f})" in table
+            assert f"to {100 * variant.accuracy_change.high:+.2f})" in table.replace("−", "-")
+
+
+def test_names_stay_text_and_failures_and_noise_follow_the_table(printed):
+    results = SAMPLES["awkward"]()
+    text = printed(results.summary) + answer(results)
+    assert r"Unresolved ([bold red]:smile:[/] \x1b[31m" in text
+    assert not {"\x1b", "\u202e"} & set(text)
+    assert "1 of 2 trials did not finish: 1 diverged" in text
+    assert "Noise (<script>alert(1)</script>): Another process used the GPU" in text
+
+
+def test_it_prints_to_an_ascii_log_without_loading_matplotlib():
+    script = (
+        "import sys; from report.samples import awkward; from windtunnel.report.terminal import *\n"
+        "results = awkward(); print(answer(results)); print_verdicts(results.summary)\n"
+        "assert 'matplotlib' not in sys.modules"
+    )
+    env = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert b"x faster" in done.stdout
