@@ -10,7 +10,7 @@ from windtunnel.report import numbers as n
     ("spell", "value", "text"),
     [
         (n.duration, 9.996, "10.0 s"),
-        (n.duration, 0.0123, "12.3 ms"),
+        (n.duration, 0.00123, "1.23 ms"),
         (n.duration, 5400, "90.0 min"),
         (n.duration, 9000, "2.50 h"),
         (n.milliseconds, 0.00004, "0.0400 ms"),

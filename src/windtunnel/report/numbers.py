@@ -29,7 +29,7 @@ def _in_units(value: float | None, *units: tuple[float, float, str]) -> str:
 def duration(seconds: float | None) -> str:
     if seconds == 0:
         return "0 s"
-    return _in_units(seconds, (0, 1e-6, "µs"), (1e-4, 1e-3, "ms"), (0.1, 1, "s"), (600, 60, "min"), (7200, 3600, "h"))
+    return _in_units(seconds, (0, 1e-3, "ms"), (0.01, 1, "s"), (600, 60, "min"), (7200, 3600, "h"))
 
 
 def milliseconds(seconds: float | None) -> str:

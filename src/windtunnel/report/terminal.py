@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from windtunnel.study.results import Results
 
 STYLES = {"faster": "bold blue", "kept": "bold blue", "slower": "bold red", "lost": "bold red"}
-ASCII = str.maketrans({"×": "x", n.MINUS: "-", n.UNKNOWN: "-", "µ": "u"})
+ASCII = str.maketrans({"×": "x", n.MINUS: "-", n.UNKNOWN: "-"})
 
 
 def answer(results: "Results") -> str:

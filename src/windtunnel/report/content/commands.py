@@ -26,7 +26,7 @@ def commands(results: Results) -> list[Block]:
     return [
         Paragraph(f"{purpose}{already}"),
         Command("With DVC", f"dvc exp run {options}"),
-        Command("Without", f"windtunnel run {options}"),
+        Command("Without DVC", f"windtunnel run {options}"),
     ]
 
 

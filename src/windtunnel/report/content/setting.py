@@ -28,7 +28,7 @@ def sentence(results: Results) -> str:
     epochs = _range((config.train.epochs for config in configs), "epoch")
     rounds = _range((variant.trials for variant in results.summary.variants), "round")
     hardware = _cards(plan.machine) or f"a CPU ({plan.machine.cpu})"
-    return " ".join([f"Trained {models} on {data} for {epochs}, in {rounds}, on {hardware}.", *_limits(plan)])
+    return " ".join([f"The study trains {models} on {data} for {epochs}, in {rounds}, on {hardware}.", *_limits(plan)])
 
 
 def _limits(plan: Plan) -> Iterable[str]:

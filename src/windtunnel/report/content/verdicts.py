@@ -13,7 +13,6 @@ TONES: dict[str, Tone] = {"faster": "good", "kept": "good", "slower": "bad", "lo
 TOGETHER = {"faster": "help each other", "slower": "overlap", "same": "independent"}
 # How far past the estimates an axis follows an interval: two pairs can give one that would flatten the rest.
 FURTHEST_RATIO, FURTHEST_CHANGE = 2.0, 0.03
-STRICTER = "Faster and slower need wider bounds than these."
 TIMING_ONLY = Mark("timing only")
 
 
@@ -27,10 +26,9 @@ def chart(results: Results, setting: str) -> Forest:
 
 def key(summary: Summary) -> list[Block]:
     text = (
-        f"Lines are 95% intervals. Shaded: the same time (within {n.setting(summary.rules.margin)}%), and lost "
+        f"Lines are 95% intervals; verdicts have their own bounds. Shaded: same time (within {n.setting(summary.rules.margin)}%), lost "
         f"accuracy (over {wording.allowed_loss(summary.rules)})."
     )
-    text += f" {STRICTER}" if summary.comparisons > 1 or summary.rules.sequential else ""
     return [Paragraph(text, aside=True)] if any(variant.pairs for variant in rivals(summary)) else []
 
 

@@ -14,7 +14,7 @@ _LIST_MARKER = re.compile(r"^(\d*)([-+=]|(?<=\d)[.)](?= |$))")
 
 
 def to_markdown(page: b.Page) -> str:
-    parts = [f"# {_text(page.question)}", f"**{_text(page.answer)}**", _text(page.setting)]
+    parts = [f"# {_text(page.question)}", f"**{_text(page.answer)}**", _opening(page.setting)]
     parts += map(_block, page.opening)
     for section in page.sections:
         parts += [f"## {_text(section.title)}", *map(_block, section.blocks)]
