@@ -26,7 +26,8 @@ def chart(results: Results, setting: str) -> Forest:
 
 def key(summary: Summary) -> list[Block]:
     text = (
-        f"Lines are 95% intervals; verdicts have their own bounds. Shaded: same time (within {n.setting(summary.rules.margin)}%), lost "
+        "Lines are 95% intervals; verdicts have their own bounds. "
+        f"Shaded: same time (within {n.setting(summary.rules.margin)}%), lost "
         f"accuracy (over {wording.allowed_loss(summary.rules)})."
     )
     return [Paragraph(text, aside=True)] if any(variant.pairs for variant in rivals(summary)) else []
