@@ -35,32 +35,37 @@ def search(probe, samples=10**6, scale_lr=False, cap=None):
 def test_it_finds_the_best_switches_and_survives_running_out_of_memory():
     found = search(machine(memory=512))
     assert "out_of_memory" in [probe.status for probe in found.probes]
-    trains = [probe.config.train for probe in found.finalists()]
+    trains = [probe.config.train for probe in found.finalists(3)]
     assert [train.batch_size for train in trains] == [512, 256, 128]
     assert {(train.amp, train.cuda_graph, train.compile) for train in trains} == {("fp16", True, False)}
 
 
+@pytest.mark.parametrize(("most", "batches"), [(1, [1024]), (2, [1024, 128]), (9, [1024, 512, 256, 128])])
+def test_finalists_span_from_the_fastest_batch_to_the_starting_one(most, batches):
+    assert [probe.config.train.batch_size for probe in search(machine()).finalists(most)] == batches
+
+
 def test_a_given_learning_rate_grows_with_the_batch():
-    assert [p.config.optim.lr for p in search(machine(512), scale_lr=True).finalists()] == pytest.approx(
+    assert [p.config.optim.lr for p in search(machine(512), scale_lr=True).finalists(3)] == pytest.approx(
         [0.4, 0.2, 0.1]
     )
 
 
 def test_the_batch_stops_growing_before_too_few_steps_are_left():
-    assert search(machine(), samples=60_000).finalists()[0].config.train.batch_size == 256
+    assert search(machine(), samples=60_000).finalists(3)[0].config.train.batch_size == 256
 
 
 def test_under_a_cap_the_batch_is_split_and_the_effective_one_kept():
-    (finalist,) = search(machine(), cap=40).finalists()
+    (finalist,) = search(machine(), cap=40).finalists(3)
     assert (finalist.config.train.batch_size, finalist.config.effective_batch) == (32, 128)
 
 
 def test_one_broken_switch_does_not_lose_the_others():
-    train = search(machine(broken="channels_last")).finalists()[0].config.train
+    train = search(machine(broken="channels_last")).finalists(3)[0].config.train
     assert (train.channels_last, train.cuda_graph, train.amp) == (False, True, "fp16")
 
 
 def test_when_time_runs_out_the_best_so_far_stands():
     found = search(machine(probes=2))
     assert not found.finished
-    assert [probe.config.train.amp for probe in found.finalists()] == ["bf16"]
+    assert [probe.config.train.amp for probe in found.finalists(3)] == ["bf16"]

@@ -44,6 +44,7 @@ def tune(
     max_memory: Annotated[
         float | None, typer.Option(metavar="GIB", help="The most GPU memory that a process may hold.")
     ] = None,
+    finalists: Annotated[int, typer.Option(min=1, help="The most configs to confirm with full trials.")] = 3,
     fresh: Fresh = False,
 ) -> None:
     """Find the fastest config that keeps accuracy, and write it as overrides."""
@@ -61,7 +62,7 @@ def tune(
         search = _search(whole, project, began + 60 * minutes, cap, fresh)
         searched = time.monotonic()
     log.info("The search took %.0f s%s.", searched - began, "" if search.finished else ", all of its budget")
-    plan = _confirmation(params, search.finalists(), machine, project)
+    plan = _confirmation(params, search.finalists(finalists), machine, project)
     winner = _confirm(plan, project, out, cap, fresh) if len(plan.variants) > 1 else None
 
     chosen = (winner or plan.variants[0]).apply

@@ -4,12 +4,16 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from windtunnel.config.resolved import Config, Frozen
 
 Changes = dict[str, Any]
 
 # Probes are single timings, so a smaller gain is taken for noise.
 LEAST_GAIN = 0.02
+# A larger batch puts accuracy at risk, so it must gain more.
+LEAST_BATCH_GAIN = 0.05
 # With fewer steps than this a run no longer learns as well, whatever its learning rate.
 FEWEST_STEPS = 200
 _LEAP = (
@@ -42,6 +46,7 @@ class Search:
         """`samples` are those of the whole run. `scale_lr`: the user gave a number, which `auto` won't scale."""
         self._probe, self._samples, self._scale_lr, self._cap = probe, samples, scale_lr, cap
         self.probes: list[Probe] = []
+        self._improvements: list[Probe] = []
         self.finished = False
 
     def run(self) -> None:
@@ -53,20 +58,12 @@ class Search:
         except OutOfTime:
             pass
 
-    def finalists(self) -> list[Probe]:
-        """Probes can't judge accuracy, which a larger batch may cost. So beside the fastest come safer ones:
-        the fastest at the starting effective batch, and one in between."""
-        start = self.probes[0]
-        fastest: dict[int, Probe] = {}
-        for probe in sorted(self.probes[1:], key=self._cost, reverse=True):
-            if probe.config and self._cost(probe) < (1 - LEAST_GAIN) * self._cost(start):
-                fastest[probe.config.effective_batch] = probe
-        if not fastest:
-            return []
-        best = min(fastest, key=lambda batch: self._cost(fastest[batch]))
-        safer = [batch for batch in sorted(fastest) if batch < best]
-        chosen = [best, *safer[len(safer) // 2 :][:1], *safer[:1]]
-        return [fastest[batch] for batch in dict.fromkeys(chosen)]
+    def finalists(self, most: int) -> list[Probe]:
+        """The fastest, then safer ones: probes can't judge accuracy, which a larger batch may cost."""
+        fastest = list({probe.config.effective_batch: probe for probe in self._improvements if probe.config}.values())
+        if len(fastest) <= most:
+            return fastest[::-1]
+        return [fastest[round(place)] for place in np.linspace(len(fastest) - 1, 0, most)]
 
     def _climb(self) -> None:
         leap = {f"train.{key}": "auto" for key in _LEAP} | {"train.compile": False}
@@ -76,8 +73,9 @@ class Search:
         self._shrink_to_cap(leap)
         for change in self._alternatives():
             self._improve(change)
-        while self._samples / (2 * self._config.effective_batch) >= FEWEST_STEPS and self._improve(self._doubled()):
-            pass
+        while self._samples / (2 * self._config.effective_batch) >= FEWEST_STEPS:
+            if not self._improve(self._doubled(), LEAST_BATCH_GAIN):
+                break
         self._improve({"train.compile": not self._config.train.compile})
 
     def _alternatives(self) -> Iterator[Changes]:
@@ -109,11 +107,12 @@ class Search:
         lr = {"optim.lr": optim.lr * (2 if optim.name == "sgd" else math.sqrt(2))} if self._scale_lr else {}
         return {"train.batch_size": 2 * self._config.train.batch_size} | lr
 
-    def _improve(self, change: Changes) -> bool:
+    def _improve(self, change: Changes, gain: float = LEAST_GAIN) -> bool:
         probe = self._try(self._best.changes | change)
-        better = self._cost(probe) < (1 - LEAST_GAIN) * self._cost(self._best)
+        better = self._cost(probe) < (1 - gain) * self._cost(self._best)
         if better:
             self._best = probe
+            self._improvements.append(probe)
         return better
 
     def _try(self, changes: Changes) -> Probe:

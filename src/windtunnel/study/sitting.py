@@ -129,10 +129,8 @@ class Sitting:
         """Each launch reads the code anew. After an edit, its result would be stored under the old code's name."""
         config, info = variant.config, self._dataset(variant).info
         size = config.data.image_size or info.size
-        if (
-            examine(config.model.name, len(info.classes), size, self.plan.machine, self.project)[1]
-            != variant.code_digest
-        ):
+        _, digest = examine(config.model.name, len(info.classes), size, self.plan.machine, self.project)
+        if digest != variant.code_digest:
             raise WindtunnelError(
                 f"The code that trains {variant.name} was edited during the run, so its last trial was not kept. "
                 "Run again. To edit while a study runs, queue it: dvc exp run --queue."
