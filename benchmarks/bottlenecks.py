@@ -23,9 +23,10 @@ BUILT = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--only", nargs="+", choices=BUILT, default=list(BUILT))
     options, project, missed = parser.parse_args(), Project.here(), 0
-    for built, changes in BUILT.items():
-        plan = plan_of([*options.overrides, *changes])
+    for built in options.only:
+        plan = plan_of([*options.overrides, *BUILT[built]])
         with sole_use(project):
             profile = Sitting(plan, project, fresh=True).profile(plan.variants[0])
         assert profile.step and profile.diagnosis, profile.error
