@@ -3,7 +3,7 @@
     python benchmarks/overhead.py [-S data.path=...]
 
 A real trial, with its tallies, clocks, sensors, progress and MLflow, takes turns with the same steps run bare.
-Both get a new process each time: a graph kept in a process that has waited for another replays at another speed.
+Both get a new process each time: kept alive between rounds, the bare side's own rate moved by 3%.
 """
 
 import argparse

@@ -131,9 +131,7 @@ def test_tracking_through_a_server(served, project, monkeypatch, caplog):
 def test_the_server_binds_loopback_and_ends_with_the_command(project):
     with running_ui(project) as (child, url):
         family = psutil.Process(child.pid).children(recursive=True)
-        sockets = [
-            each for process in family for each in process.net_connections() if each.status == "LISTEN"
-        ]
+        sockets = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
         assert {tuple(each.laddr) for each in sockets} == {("127.0.0.1", urlsplit(url).port)}
         child.send_signal(signal.SIGTERM)
         assert child.wait(60) == 0

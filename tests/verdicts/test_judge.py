@@ -57,9 +57,7 @@ REFUSED = {
     "line 3: variant is empty": CLEAN.replace("café,0", ",0"),
     "line 2: it has 6 cells": CLEAN.replace(".", ","),
     "may be 1.250 or 1250": "variant;seed;seconds;accuracy\nplain;0;1.250;90%\n",
-    "line 2: a quote is not closed": CLEAN.replace("accuracy", "accuracy,note").replace(
-        "\nca", ',"hm\nca', 1
-    ),
+    "line 2: a quote is not closed": CLEAN.replace("accuracy", "accuracy,note").replace("\nca", ',"hm\nca', 1),
     "line 2: status is 'meh'": f"{HEADER},status\nplain,0,1,0.9,meh\n",
     "two columns are named seconds": CLEAN.replace("accuracy", "accuracy,Seconds"),
     "no column named seconds": CLEAN.replace("seconds", "minutes"),
@@ -145,9 +143,7 @@ def test_two_folders_are_compared_and_their_differences_listed(tmp_path):
     write_results(tmp_path / "old", make_plan(old), before, [])
     write_results(tmp_path / "new", make_plan(new, machine=machine), after, [])
     found = json.loads(command(tmp_path / "old", tmp_path / "new", "--json"))
-    assert [(v["name"], v["speedup"]["estimate"]) for v in found["variants"]] == [
-        (n, pytest.approx(2)) for n in "ab"
-    ]
+    assert [(v["name"], v["speedup"]["estimate"]) for v in found["variants"]] == [(n, pytest.approx(2)) for n in "ab"]
     assert found["only_in_first"] == ["gone"]
     assert {(d["topic"], d["key"], d["second"], *d["variants"]) for d in found["differences"]} == {
         ("machine", "gpus", "1 x H200"),

@@ -36,9 +36,7 @@ def test_a_folder_reads_back_as_written(tmp_path):
     write_results(tmp_path / "out", plan, trials[::-1], [])
     results = read_results(tmp_path / "out")
     assert (results.plan, results.trials, results.summary) == (plan, trials, summarise(plan, trials))
-    assert (
-        len(list(tmp_path.rglob("*-seed*.json"))) == len(list((tmp_path / "out" / "trials").iterdir())) == 15
-    )
+    assert len(list(tmp_path.rglob("*-seed*.json"))) == len(list((tmp_path / "out" / "trials").iterdir())) == 15
     assert list(rows(tmp_path / "out" / "trials.csv")[0])[:5] == [
         "variant",
         "seed",
@@ -48,9 +46,7 @@ def test_a_folder_reads_back_as_written(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(
-    ("own", "finished", "shown"), [("slow", 6, "slow"), (None, 6, "fast"), (None, 4, "slow")]
-)
+@pytest.mark.parametrize(("own", "finished", "shown"), [("slow", 6, "slow"), (None, 6, "fast"), (None, 4, "slow")])
 def test_metrics_are_of_the_users_own_config_else_the_best(tmp_path, own, finished, shown):
     plan, trials = study(own=own)
     write_results(tmp_path, plan, trials[:finished], [])
@@ -88,9 +84,7 @@ def test_only_our_stale_trials_are_removed(tmp_path):
     assert len(read_results(tmp_path).trials) == 3
 
 
-@pytest.mark.parametrize(
-    "damaged", ["plan.json", "summary.json", "profiles.json", "trials/slow-seed0-0x0-1.json"]
-)
+@pytest.mark.parametrize("damaged", ["plan.json", "summary.json", "profiles.json", "trials/slow-seed0-0x0-1.json"])
 def test_a_damaged_folder_is_refused(tmp_path, damaged):
     write_results(tmp_path, *study(), [])
     (tmp_path / damaged).write_text("{")
@@ -98,9 +92,7 @@ def test_a_damaged_folder_is_refused(tmp_path, damaged):
         read_results(tmp_path)
 
 
-awkward = st.text("=+-@'\" \t\r\n,;#|aAé", min_size=1, max_size=4) | st.sampled_from(
-    ["Total", "variant", "007"]
-)
+awkward = st.text("=+-@'\" \t\r\n,;#|aAé", min_size=1, max_size=4) | st.sampled_from(["Total", "variant", "007"])
 
 
 @given(

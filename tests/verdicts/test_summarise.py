@@ -28,9 +28,7 @@ def texts(notes, kind):
 
 
 def test_the_verdict_is_on_the_total_however_good_the_steady_rate():
-    b = against_a(
-        B, [make_trial(B, seed, 50 * (1 + seed / 100), setup=40 * (1 + seed / 100)) for seed in range(3)]
-    )
+    b = against_a(B, [make_trial(B, seed, 50 * (1 + seed / 100), setup=40 * (1 + seed / 100)) for seed in range(3)])
     assert (b.time_verdict, b.steady_speedup.estimate) == ("same", pytest.approx(4))
     assert b.means.seconds.setup == pytest.approx(40.4)
 
@@ -187,12 +185,8 @@ def grid(broken=None):
 
 def test_main_effects_and_interactions():
     summary = grid()
-    found = {
-        tuple(level.factor for level in e.levels): e for e in summary.main_effects + summary.interactions
-    }
-    assert {key: e.speedup.estimate for key, e in found.items()} == pytest.approx(
-        {("x",): 4, ("y",): 6, ("x", "y"): 4}
-    )
+    found = {tuple(level.factor for level in e.levels): e for e in summary.main_effects + summary.interactions}
+    assert {key: e.speedup.estimate for key, e in found.items()} == pytest.approx({("x",): 4, ("y",): 6, ("x", "y"): 4})
     assert [e.accuracy_change.estimate for e in found.values()] == pytest.approx([-0.1, 0, 0])
 
 

@@ -136,9 +136,7 @@ def test_a_verdict_never_contradicts_its_bounds(groups, sequential):
             continue
         assert time.low <= v.speedup.low <= v.speedup.estimate <= v.speedup.high <= time.high < math.inf
         within = time.low >= 1 / 1.03 and time.high <= 1.03
-        by_bounds = (
-            "same" if within else "faster" if time.low > 1 else "slower" if time.high < 1 else "unresolved"
-        )
+        by_bounds = "same" if within else "faster" if time.low > 1 else "slower" if time.high < 1 else "unresolved"
         assert v.time_verdict == by_bounds
         if "diverged" not in v.failures:
             assert (v.accuracy_verdict == "kept") == (accuracy.low >= -0.01 - 1e-12)

@@ -15,9 +15,7 @@ def judge(
     trials: Annotated[
         Path, typer.Argument(help="A table of variant, seed, seconds and accuracy, or a results folder.")
     ],
-    second: Annotated[
-        Path | None, typer.Argument(help="A second results folder, to compare with the first.")
-    ] = None,
+    second: Annotated[Path | None, typer.Argument(help="A second results folder, to compare with the first.")] = None,
     reference: Annotated[
         str | None, typer.Option(metavar="NAME", help="The variant that the others are compared with.")
     ] = None,
@@ -27,9 +25,7 @@ def judge(
     ] = None,
     accuracy_loss: Annotated[
         str | None,
-        typer.Option(
-            metavar="SHARE", help="The loss that still counts as kept. Default: the run's, else 1%."
-        ),
+        typer.Option(metavar="SHARE", help="The loss that still counts as kept. Default: the run's, else 1%."),
     ] = None,
     sequential: Annotated[
         bool | None,
@@ -83,9 +79,7 @@ def _print_comparison(comparison: "FolderComparison") -> None:
     for variant in comparison.variants:
         estimate = variant.speedup.estimate
         speedup = "" if estimate is None else f"{estimate:.2f}x, "
-        lines += [
-            f"{variant.name}: {speedup}time {variant.time_verdict}, accuracy {variant.accuracy_verdict}"
-        ]
+        lines += [f"{variant.name}: {speedup}time {variant.time_verdict}, accuracy {variant.accuracy_verdict}"]
         lines += [f"  {reason}" for reason in dict.fromkeys((variant.time_reason, variant.accuracy_reason))]
     lines += [
         "",

@@ -35,9 +35,7 @@ def read_members(file: IO[bytes], where: PurePath) -> dict[PurePath, bytes]:
             "If CIFAR is in it, unpack that and point data.path at the folder."
         ) from None
     except _DAMAGE as error:
-        raise BadInput(
-            f"data.path: {where} is cut short or damaged ({error}). Copy or download it again."
-        ) from error
+        raise BadInput(f"data.path: {where} is cut short or damaged ({error}). Copy or download it again.") from error
     return {where / name.lstrip("/"): content for name, content in members.items()}
 
 

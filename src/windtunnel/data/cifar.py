@@ -43,12 +43,8 @@ CIFAR10 = Cifar(
     archive=("cifar-10-python.tar.gz", "6d958be074577803d12ecdefd02955f39262c83c16fe9348329d7fe0b5c001ce"),
     repository="datasets/uoft-cs/cifar10/resolve/0b2714987fa478483af9968de7c934580d0bb9a2",
     parquet={
-        "plain_text/train-00000-of-00001.parquet": (
-            "8428b53a88a11ac374111006708df51469e315a22ac6d66470afd9c78d2ae883"
-        ),
-        "plain_text/test-00000-of-00001.parquet": (
-            "841389e6f2d64f28bf17310e430aebac20ec3ba611a3c5e231dc93c645ce84de"
-        ),
+        "plain_text/train-00000-of-00001.parquet": ("8428b53a88a11ac374111006708df51469e315a22ac6d66470afd9c78d2ae883"),
+        "plain_text/test-00000-of-00001.parquet": ("841389e6f2d64f28bf17310e430aebac20ec3ba611a3c5e231dc93c645ce84de"),
     },
 )
 CIFAR100 = Cifar(
@@ -62,12 +58,8 @@ CIFAR100 = Cifar(
     archive=("cifar-100-python.tar.gz", "85cd44d02ba6437773c5bbd22e183051d648de2e7d6b014e1ef29b855ba677a7"),
     repository="datasets/uoft-cs/cifar100/resolve/aadb3af77e9048adbea6b47c21a81e47dd092ae5",
     parquet={
-        "cifar100/train-00000-of-00001.parquet": (
-            "694865d6b990e234804f01268586c41e88bcbbb75e20858432c05ad4081aca23"
-        ),
-        "cifar100/test-00000-of-00001.parquet": (
-            "98776c529bb146a9c791229df74a5cf076be9b43d82dbbd334b6a7788d73dc68"
-        ),
+        "cifar100/train-00000-of-00001.parquet": ("694865d6b990e234804f01268586c41e88bcbbb75e20858432c05ad4081aca23"),
+        "cifar100/test-00000-of-00001.parquet": ("98776c529bb146a9c791229df74a5cf076be9b43d82dbbd334b6a7788d73dc68"),
     },
 )
 CIFARS: dict[str, Cifar] = {cifar.name: cifar for cifar in (CIFAR10, CIFAR100)}

@@ -58,9 +58,7 @@ def choose(found: Sequence[Found], wanted: str | None, where: PurePath | str) ->
     if not found:
         raise BadInput(f"data.path: found no CIFAR in {where}. {ACCEPTED}")
     if wanted is None and len({each.name for each in found if each.name and not each.missing}) > 1:
-        raise BadInput(
-            f"data.path: {where} holds both CIFAR-10 and CIFAR-100. Set data.name to cifar10 or cifar100."
-        )
+        raise BadInput(f"data.path: {where} holds both CIFAR-10 and CIFAR-100. Set data.name to cifar10 or cifar100.")
     best, *rest = sorted(found, key=lambda each: _rank(each, wanted))
     if isinstance(best, Copy) and best.missing:
         raise BadInput(

@@ -50,7 +50,6 @@ def _from_authors(cifar: Cifar, address: str) -> Source:
 
 def _from_hub(cifar: Cifar, address: str) -> Source:
     files = {
-        PurePath(file): fetch(f"{address}/{cifar.repository}/{file}", sha256)
-        for file, sha256 in cifar.parquet.items()
+        PurePath(file): fetch(f"{address}/{cifar.repository}/{file}", sha256) for file, sha256 in cifar.parquet.items()
     }
     return from_memory(files, PurePath(cifar.repository), cifar.name)

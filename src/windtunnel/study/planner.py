@@ -134,7 +134,7 @@ def _stand_in_notice(params: Params, machine: Machine, variants: list[Variant]) 
         and all(v.config.model.name == "tiny" for v in variants),
     }
     if not machine.gpus and (names := [name for name, applies in standing_in.items() if applies]):
-        yield f"No GPU was found, so `auto` means {' and '.join(names)}. Set data.name and model.name to choose."
+        yield f"No GPU was found, so auto means {' and '.join(names)}. Set data.name and model.name to choose."
 
 
 def _override_notices(study: str, values: dict[str, Any], variants: list[Variant]) -> Iterator[str]:

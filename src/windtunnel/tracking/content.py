@@ -108,9 +108,7 @@ def trial_points(trial: Trial, folder: Path) -> Iterator[Point]:
 def study_heading(study: Study) -> Heading:
     plan, defaults = study.plan, flatten(Params().model_dump())
     params = flatten(plan.params.model_dump())
-    changes = {
-        key: spell(value) for key, value in params.items() if value != defaults[key] and key != "study"
-    }
+    changes = {key: spell(value) for key, value in params.items() if value != defaults[key] and key != "study"}
     tags = {KEY: study.id, "kind": "study", "study": plan.study, "reference": plan.reference}
     name = _name(f"study {plan.study}", changes, "")
     return Heading(name, moment(study.reported), _texts(params), _texts(tags) | _source(study))
@@ -166,9 +164,7 @@ def _texts(values: Mapping[str, Any]) -> dict[str, str]:
 def _points(values: Mapping[str, Any], timestamp: int, step: int) -> list[Point]:
     """Only the numbers: an unknown value is left out, since MLflow would show it as one."""
     numbers = {key: value for key, value in values.items() if type(value) in (int, float)}
-    return [
-        Point(key, float(value), timestamp, step) for key, value in numbers.items() if math.isfinite(value)
-    ]
+    return [Point(key, float(value), timestamp, step) for key, value in numbers.items() if math.isfinite(value)]
 
 
 def _samples(path: Path) -> Iterator[Sample]:

@@ -104,9 +104,7 @@ class Tracker:
         with self._turn:
             if not self._failed:
                 cause, remedy = self._destination.explain(error), self._destination.remedy
-                log.warning(
-                    "%s Study %s goes on untracked, and nothing is lost. %s", cause, self._study, remedy
-                )
+                log.warning("%s Study %s goes on untracked, and nothing is lost. %s", cause, self._study, remedy)
             self._failed = True
             self._turn.notify_all()
 

@@ -60,11 +60,7 @@ def _check_free(port: int) -> None:
             probe.bind((HOST, port))
         except OSError as error:
             taken = error.errno == errno.EADDRINUSE
-            why = (
-                "is taken, perhaps by another `windtunnel ui`"
-                if taken
-                else f"can't be used ({error.strerror})"
-            )
+            why = "is taken, perhaps by another `windtunnel ui`" if taken else f"can't be used ({error.strerror})"
             raise BadInput(f"Port {port} {why}. Choose another with --port.") from None
 
 

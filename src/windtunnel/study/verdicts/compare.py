@@ -35,9 +35,7 @@ def judge_runs(table: dict[str, Rounds], reference: str, rules: Rules) -> Summar
     variants = [_variant(table, name, reference, rules, comparisons) for name in table]
     winners = [v for v in variants if (v.time_verdict, v.accuracy_verdict) == ("faster", "kept")]
     best = max(winners, key=lambda variant: variant.speedup.estimate or 0.0).name if winners else None
-    return Summary(
-        reference=reference, variants=tuple(variants), best=best, rules=rules, comparisons=comparisons
-    )
+    return Summary(reference=reference, variants=tuple(variants), best=best, rules=rules, comparisons=comparisons)
 
 
 def compare(name: str, against: str, paired: Paired, rules: Rules, comparisons: int) -> Comparison:
@@ -65,9 +63,7 @@ def speedup_bounds(gains: Differences, rules: Rules, comparisons: int) -> Interv
     return gains.ratio(time_tail(gains.count, rules, 1 if same else comparisons))
 
 
-def _variant(
-    table: dict[str, Rounds], name: str, reference: str, rules: Rules, comparisons: int
-) -> VariantSummary:
+def _variant(table: dict[str, Rounds], name: str, reference: str, rules: Rules, comparisons: int) -> VariantSummary:
     runs = table[name].values()
     finished = [run for run in runs if run.status == "ok"]
     seconds = [run.seconds for run in finished if run.seconds is not None]
@@ -140,11 +136,7 @@ def _failure_notes(failures: Counter[str], trials: int) -> list[Note]:
         return []
     counts = ", ".join(f"{n} {ENDINGS.get(status, status)}" for status, n in sorted(failures.items()))
     left_out = "They are not in its means or intervals."
-    return [
-        Note(
-            kind="failed", text=f"{failures.total()} of {trials} trials did not finish: {counts}. {left_out}"
-        )
-    ]
+    return [Note(kind="failed", text=f"{failures.total()} of {trials} trials did not finish: {counts}. {left_out}")]
 
 
 def _spread_notes(paired: Paired) -> list[Note]:

@@ -43,8 +43,7 @@ def _changes(variants: Sequence[Variant]) -> list[list[Level]]:
         for factor, level in variant.cell.items():
             seen.setdefault(factor, {})[level] = None
     return [
-        [Level(factor=factor, level=level, base=base) for level in later]
-        for factor, (base, *later) in seen.items()
+        [Level(factor=factor, level=level, base=base) for level in later] for factor, (base, *later) in seen.items()
     ]
 
 

@@ -27,9 +27,7 @@ def means(trials: Sequence[Trial], price: float | None) -> Means:
     cards = [trial.gpu for trial in done if trial.gpu]
     amp = [trial.observed.amp for trial in done if trial.observed and trial.observed.amp]
     scaled = [trial for trial in done if trial.config.train.amp == "fp16"]
-    seconds = {
-        part: mean(getattr(trial.seconds, part) for trial in done) for part in MeanSeconds.model_fields
-    }
+    seconds = {part: mean(getattr(trial.seconds, part) for trial in done) for part in MeanSeconds.model_fields}
     return Means(
         seconds=MeanSeconds(**seconds),
         images_per_second=mean(trial.images_per_second for trial in done),

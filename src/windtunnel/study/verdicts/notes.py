@@ -48,11 +48,7 @@ def _interleaving_notes(done: Sequence[Trial], reference: Sequence[Trial]) -> li
     own_days, other_days = (", ".join(sorted({pair[i].started[:10] for pair in apart})) for i in (0, 1))
     days = f": it ran on {own_days}, the reference on {other_days}" if own_days != other_days else ""
     text = f"In {len(apart)} of {len(pairs)} pairs it was not interleaved with the reference{days}."
-    return [
-        Note(
-            kind="not_interleaved", text=f"{text} A change in the machine would pass for its effect. {AGAIN}"
-        )
-    ]
+    return [Note(kind="not_interleaved", text=f"{text} A change in the machine would pass for its effect. {AGAIN}")]
 
 
 def _switch_notes(config: Config, observed: Observed) -> Iterator[Note]:
@@ -65,9 +61,7 @@ def _switch_notes(config: Config, observed: Observed) -> Iterator[Note]:
             yield Note(kind="no_effect", text=f"train.{key}={value} had no effect: {why}.")
     if observed.effective_batch != config.effective_batch:
         planned = f"not the planned {config.effective_batch}"
-        yield Note(
-            kind="optimisation", text=f"The effective batch was {observed.effective_batch}, {planned}."
-        )
+        yield Note(kind="optimisation", text=f"The effective batch was {observed.effective_batch}, {planned}.")
 
 
 def _idle_switches(config: Config, observed: Observed) -> Iterator[tuple[str, str]]:

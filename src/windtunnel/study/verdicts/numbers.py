@@ -81,6 +81,4 @@ def _fractions(sheet: Sheet, rows: Sequence[Row], values: Sequence[Decimal]) -> 
             f"accuracy {small.text('accuracy')} looks like a fraction, but {clash}. Write fractions "
             "throughout, under a plain heading, or give every percentage a % sign."
         )
-    return [
-        float(value / 100 if sign or large else value) for value, sign in zip(values, signed, strict=True)
-    ]
+    return [float(value / 100 if sign or large else value) for value, sign in zip(values, signed, strict=True)]

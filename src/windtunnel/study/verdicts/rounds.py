@@ -43,9 +43,7 @@ def choose_round(
     return names if spent + sum(_expected_seconds(table[name]) for name in names) <= budget_seconds else []
 
 
-def _unsettled(
-    table: dict[str, Rounds], alive: list[str], reference: str, rules: Rules, ladder: bool
-) -> list[str]:
+def _unsettled(table: dict[str, Rounds], alive: list[str], reference: str, rules: Rules, ladder: bool) -> list[str]:
     pairs = [(reference, name) for name in alive if name != reference]
     if ladder:
         living = set(alive)

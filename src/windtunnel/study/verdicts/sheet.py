@@ -73,9 +73,7 @@ def _decode(path: Path) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:
-        raise BadInput(
-            f"Can't read {path}: {error.strerror}. Give a CSV file or a results folder."
-        ) from error
+        raise BadInput(f"Can't read {path}: {error.strerror}. Give a CSV file or a results folder.") from error
     if raw.startswith(WORKBOOKS):
         raise BadInput(f"{path} is a workbook or an archive. Save the sheet as CSV.")
     encodings = [encoding for bom, encoding in BOMS.items() if raw.startswith(bom)][:1]

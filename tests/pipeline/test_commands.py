@@ -1,0 +1,127 @@
+"""The `windtunnel` program, in a folder with no params.yaml, git or DVC."""
+
+import hashlib
+import json
+import os
+import pty
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from programs import call, environment, mlflow_runs, read, sets, stored
+
+from windtunnel.config.environment import child_environment
+from windtunnel.config.load import load_params
+from windtunnel.config.project import Project
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Shared, so that MLflow's database is made once."""
+    return tmp_path_factory.mktemp("commands")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["run", "-S", "train.batchsize=1"],
+        ["run", "-S", "train.cuda_graph=true"],
+        ["run", "-S", "data.name=cifar10", "-S", "data.path=nowhere"],
+        ["run", "--out", "/dev/null/results"],
+        ["tune", "--start", "tutorail"],
+        ["tune", "--max-memory", "4"],
+        ["show", "nowhere"],
+    ],
+    ids=" ".join,
+)
+def test_bad_input_exits_with_2_before_any_training(folder, words):
+    before = stored(folder)
+    assert call(folder, "windtunnel", *words, status=2).splitlines()[-1].startswith("Error: ")
+    assert stored(folder) == before
+
+
+def test_data_prints_json_alone(folder, real_cifar):
+    command = ["windtunnel", "data", "--json", *sets(f"data.path={real_cifar('cifar100-slice', 'binary')}")]
+    info = json.loads(subprocess.check_output(command, cwd=folder, env=environment()))
+    assert (info["name"], info["train"], info["test"], len(info["classes"])) == ("cifar100", 500, 100, 100)
+
+
+def test_train_writes_a_trial_and_its_weights_with_bars_on_a_terminal(folder):
+    command = ["windtunnel", "train", "--out", "one", *sets("train.epochs=30")]
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(command, cwd=folder, env=environment() | {"TERM": "xterm"}, stdout=terminal, stderr=terminal):
+        os.close(terminal)
+        shown = b""
+        with pytest.raises(OSError):  # how a terminal's end reads
+            while True:
+                shown += os.read(screen, 4096)
+    assert " left" in shown.decode() and "━" in shown.decode()
+    trial = read(folder / "one/trial.json")
+    assert trial["weights_sha256"] == hashlib.sha256((folder / "one/model.safetensors").read_bytes()).hexdigest()
+    assert "Reused 1" in call(folder, *command)
+    assert read(folder / "one/trial.json") == trial
+
+
+def test_a_diverged_variant_is_shown_and_the_others_go_on(folder):
+    (folder / "rates.yaml").write_text("variants: {sane: {}, '<b>wild</b>': {optim.lr: 1e30}}")
+    overrides = sets("study=rates.yaml", "repeats=1", "measure.warm_up=false", "measure.profile=false")
+    assert "1 of 2 trials" in call(folder, "windtunnel", "run", "--out", "rates", *overrides, status=1)
+    trials = [read(path) for path in folder.glob("rates/trials/*.json")]
+    assert {trial["variant"]: trial["status"] for trial in trials} == {"sane": "ok", "<b>wild</b>": "diverged"}
+    assert "&lt;b&gt;wild" in (folder / "rates/report.html").read_text()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_stopping_keeps_finished_trials_and_leaves_no_process(folder, stop):
+    endless = "{train.epochs: 100000, launch.processes: 2, train.data_on_device: false, train.num_workers: 1}"
+    (folder / "stop.yaml").write_text(f"variants: {{{stop.name}: {{train.epochs: 1}}, endless: {endless}}}")
+    command = ["windtunnel", "run", *sets("study=stop.yaml", "measure.warm_up=false")]
+    events, before = folder / ".windtunnel/store/work/events.jsonl", stored(folder)
+    with subprocess.Popen(command, cwd=folder, env=environment(), stderr=subprocess.PIPE, text=True) as process:
+        assert any("Training endless" in line for line in process.stderr)
+        while not (events.exists() and '"eval_loss"' in events.read_text()):
+            assert process.poll() is None
+            time.sleep(0.1)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(stop)
+        said = process.stderr.read()
+    assert len(family) >= 7  # torchrun, two ranks and their workers
+    alive = psutil.wait_procs(family, timeout=20)[1]
+    assert [member for member in alive if member.status() != psutil.STATUS_ZOMBIE] == []
+    assert [trial["variant"] for name, trial in stored(folder).items() if name not in before] == [stop.name]
+    if stop == signal.SIGKILL:
+        call(folder, "windtunnel", "sync")
+    else:
+        assert (process.returncode, "Traceback" in said, "Finished trials are kept" in said) == (130, False, True)
+    assert {run.info.status for run in mlflow_runs(folder) if run.info.run_name.startswith("endless")} == {"KILLED"}
+
+
+def test_tune_confirms_on_held_out_images_and_new_seeds_and_writes_overrides(folder):
+    """From a start that is slow on purpose: tiny passes from one loader worker."""
+    slow = ("train.batch_size=4", "train.accumulation=32", "train.data_on_device=false", "train.num_workers=1")
+    before = stored(folder)
+    overrides = sets(*slow, "train.epochs=12", "repeats=2", "measure.profile=false", "measure.warm_up=false")
+    call(folder, "windtunnel", "tune", "--out", "tuned", *overrides)
+    trials = [trial for name, trial in stored(folder).items() if name not in before]
+    assert {trial["eval_samples"] for trial in trials} == {144}  # a tenth of the training images; the test set has 360
+    assert {(trial["variant"] == "probe", trial["seed"]) for trial in trials} == {(True, 0), (False, 1), (False, 2)}
+    record, summary = read(folder / "tuned/tune.json"), read(folder / "tuned/summary.json")
+    assert len(record["probes"]) >= 4
+    assert record["winner"] == summary["best"]
+    words = shlex.split((folder / "tuned/overrides.txt").read_text())
+    params = load_params(Project(folder, folder), words[1::2])
+    assert set(words[::2]) == {"-S"}
+    assert (params.study, params.train.epochs, params.data.holdout) == ("single", 12, 0)
+
+
+def test_tune_ends_a_probe_at_its_deadline(folder):
+    assert "Raise --minutes" in call(folder, "windtunnel", "tune", "--minutes", "0.005", "--fresh", status=1)
+
+
+def test_a_rank_imports_no_tracking_or_plotting():
+    program = "import sys, windtunnel.training.worker; print({'dvc', 'mlflow', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], env=child_environment(), text=True) == "set()\n"
