@@ -11,22 +11,34 @@ stages:
     deps: [build/machine.json]
     params:
       - params.yaml:
-    outs: [build/plan.json, build/wanted-data.json]
+    outs: [build/plan.json, build/wanted-data.json, build/remeasured.json]
 
   download:
     cmd: python3 stages/download.py
     deps: [build/wanted-data.json, stages/download.py, src/windtunnel/data]
     outs: [build/data.json]
 
-  # plan.json holds a digest of the training code.
+  # plan.json holds a digest of the training code. remeasured.json keeps DVC from restoring superseded trials.
   train:
     cmd: python3 stages/train.py
-    deps: [build/plan.json, build/data.json, stages/train.py, src/windtunnel/study, src/windtunnel/cli]
+    deps:
+      - build/plan.json
+      - build/data.json
+      - build/remeasured.json
+      - stages/train.py
+      - src/windtunnel/study
+      - src/windtunnel/cli
     outs: [build/trials.json]
 
   profile:
     cmd: python3 stages/profile_steps.py
-    deps: [build/plan.json, build/data.json, stages/profile_steps.py, src/windtunnel/study, src/windtunnel/cli]
+    deps:
+      - build/plan.json
+      - build/data.json
+      - build/remeasured.json
+      - stages/profile_steps.py
+      - src/windtunnel/study
+      - src/windtunnel/cli
     outs: [build/profiles.json, results/traces]
 
   aggregate:

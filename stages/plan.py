@@ -3,12 +3,13 @@
 import checkout  # noqa: F401
 
 from windtunnel.cli.announce import announce
-from windtunnel.cli.build_files import MACHINE, PLAN, WANTED
+from windtunnel.cli.build_files import MACHINE, PLAN, REMEASURED, WANTED
 from windtunnel.cli.console import plain_errors
 from windtunnel.cli.pipeline import wanted_data
 from windtunnel.config.load import load_params
 from windtunnel.config.project import Project
 from windtunnel.study.planner import make_plan
+from windtunnel.study.store import Store
 
 with plain_errors():
     project = Project.here()
@@ -16,3 +17,4 @@ with plain_errors():
     announce(plan)
     PLAN.write(plan)
     WANTED.write(wanted_data(plan))
+    REMEASURED.write(Store(project).second_thoughts())

@@ -50,6 +50,24 @@ def counting(num_classes):
     return Wrapped(num_classes, count)
 
 
+def rebinding(num_classes):
+    def average(model, scores):
+        model.mean = 0.9 * model.mean + 0.1 * scores.detach().mean()
+        return scores
+
+    model = Wrapped(num_classes, average)
+    model.register_buffer("mean", torch.zeros(()))
+    return model
+
+
+def overflowing_once(num_classes):
+    def overflow(model, scores):
+        model.calls += 1
+        return scores * 1e30 if model.calls == 9 else scores
+
+    return Wrapped(num_classes, overflow)
+
+
 def partly_used(num_classes):
     model = Wrapped(num_classes, lambda _, scores: scores)
     model.spare = nn.Linear(2, 2)

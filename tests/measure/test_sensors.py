@@ -58,6 +58,15 @@ def test_the_probe_sees_the_cards_that_cuda_will(cards, monkeypatch, visible, na
     assert [gpu.name for gpu in probe().gpus] == names
 
 
+@pytest.mark.parametrize(
+    ("name", "counts"), [("CUDA_LAUNCH_BLOCKING", True), ("NCCL_P2P_DISABLE", True), ("NCCL_DEBUG", False)]
+)
+def test_a_variable_that_changes_timings_makes_it_another_machine(monkeypatch, name, counts):
+    before = probe()
+    monkeypatch.setenv(name, "1")
+    assert (probe() != before) == counts
+
+
 def test_the_probe_is_stable_and_imports_no_torch():
     program = "import sys, windtunnel.measure.probe as p; print(p.probe().model_dump_json(), 'torch' in sys.modules)"
     said = subprocess.check_output([sys.executable, "-c", program], env=child_environment(), text=True)

@@ -100,22 +100,23 @@ def test_stopping_keeps_finished_trials_and_leaves_no_process(folder, stop):
     assert {run.info.status for run in mlflow_runs(folder) if run.info.run_name.startswith("endless")} == {"KILLED"}
 
 
-def test_tune_confirms_on_held_out_images_and_new_seeds_and_writes_overrides(folder):
+def test_tune_confirms_on_held_out_images_and_new_seeds_and_writes_overrides(folder, monkeypatch):
     """From a start that is slow on purpose: tiny passes from one loader worker."""
-    slow = ("train.batch_size=4", "train.accumulation=32", "train.data_on_device=false", "train.num_workers=1")
+    monkeypatch.setenv("CXX", "none")  # so compiling, which would take a minute, is refused and passed over
+    slow = ("train.batch_size=16", "train.accumulation=8", "train.data_on_device=false", "train.num_workers=1")
     before = stored(folder)
-    overrides = sets(*slow, "train.epochs=12", "repeats=2", "measure.profile=false", "measure.warm_up=false")
+    overrides = sets(*slow, "train.epochs=8", "repeats=2", "measure.profile=false", "measure.warm_up=false")
     call(folder, "windtunnel", "tune", "--out", "tuned", *overrides)
     trials = [trial for name, trial in stored(folder).items() if name not in before]
     assert {trial["eval_samples"] for trial in trials} == {144}  # a tenth of the training images; the test set has 360
     assert {(trial["variant"] == "probe", trial["seed"]) for trial in trials} == {(True, 0), (False, 1), (False, 2)}
     record, summary = read(folder / "tuned/tune.json"), read(folder / "tuned/summary.json")
-    assert len(record["probes"]) >= 4
+    assert [probe["status"] for probe in record["probes"]][-2:] == ["ok", "refused"]
     assert record["winner"] == summary["best"]
     words = shlex.split((folder / "tuned/overrides.txt").read_text())
     params = load_params(Project(folder, folder), words[1::2])
     assert set(words[::2]) == {"-S"}
-    assert (params.study, params.train.epochs, params.data.holdout) == ("single", 12, 0)
+    assert (params.study, params.train.epochs, params.data.holdout) == ("single", 8, 0)
 
 
 def test_tune_ends_a_probe_at_its_deadline(folder):

@@ -162,3 +162,12 @@ def test_a_failed_trial_is_reported_and_tried_again(folder):
         (trial,) = newly_trained(folder, "dvc", *command, status=255)
         assert trial["status"] == "out_of_memory"
         assert "Out of memory" in (folder / "results/report.md").read_text()
+
+
+def test_dvc_does_not_restore_trials_that_were_measured_again(folder):
+    """Last, because it changes what the first run's plan takes from the store."""
+    again = newly_trained(folder, "dvc", "exp", "run", *sets("measure.fresh=2", NO_PROFILE))
+    call(folder, "git", "checkout", ".")
+    assert newly_trained(folder, "dvc", "repro") == []
+    assert len(again) == 3
+    assert {read(path)["id"] for path in folder.glob("results/trials/*.json")} == {trial["id"] for trial in again}

@@ -1,5 +1,7 @@
 """Real launches."""
 
+import shutil
+
 import pytest
 from builders import make_plan, make_trial, make_variant
 from harness import MODELS
@@ -29,6 +31,9 @@ def test_a_trial_is_reused_until_it_is_asked_for_afresh_and_none_is_overwritten(
     assert first.weights_sha256 == third.weights_sha256
     (shelf.folder(third.id) / "trial.json").write_text("{")
     assert trial_of(plan, project) == second
+    shutil.rmtree(shelf.folder(first.id))
+    assert trial_of(plan, project) == second
+    assert Sitting(plan, project).store.trials.next_id(first.id.partition("-")[0]).endswith("-4")
 
 
 def test_when_one_rank_cannot_compile_all_step_down_but_only_from_auto(plan_for, project):

@@ -90,7 +90,10 @@ def test_a_one_rank_nccl_group_changes_nothing(harness, changes):
     assert grouped.observed.backend == "nccl"
 
 
-@pytest.mark.parametrize(("model", "why"), [("syncing", "waits"), ("rolling_dice", "random"), ("counting", "number")])
+@pytest.mark.parametrize(
+    ("model", "why"),
+    [("syncing", "waits"), ("rolling_dice", "random"), ("counting", "number"), ("rebinding", "buffer")],
+)
 def test_a_model_that_works_on_the_host_is_not_captured(harness, model, why):
     with pytest.raises(CannotUse, match=why):
         harness.trainer(TUNED, model).warm_up()

@@ -7,6 +7,7 @@ import pytest
 from harness import assert_same_training
 
 from windtunnel.config.outcome import StepProfile
+from windtunnel.measure.trace import since_steps_began
 
 TWO = {"launch.processes": 2}
 
@@ -32,9 +33,8 @@ def test_accumulation_communicates_once_a_step(harness):
         TWO | {"train.accumulation": 4, "train.batch_size": 16}, backend="gloo", task="profile"
     )
     profile = StepProfile.model_validate_json(run.outcome)
-    names = [
-        event["name"] for event in json.loads(gzip.decompress((folder / "trace.json.gz").read_bytes()))["traceEvents"]
-    ]
+    events = json.loads(gzip.decompress((folder / "trace.json.gz").read_bytes()))["traceEvents"]
+    names = [event["name"] for event in since_steps_began(events)]
     assert names.count("gloo:all_reduce") == profile.steps
     assert names.count("aten::tanh") == 4 * profile.steps
     assert profile.split.communication > 0

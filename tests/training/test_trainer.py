@@ -133,6 +133,18 @@ def test_lazy_layers_train_and_frozen_ones_stay_frozen(harness):
     assert run.weights["0.num_batches_tracked"] == 0
 
 
+def test_the_warm_up_is_undone_in_a_buffer_that_each_pass_replaces(harness):
+    trainer = harness.trainer(model="rebinding")
+    trainer.warm_up()
+    assert trainer.model.mean == 0
+
+
+def test_one_overflow_that_the_scaler_skips_is_no_divergence(harness):
+    run = harness.train({"train.amp": "fp16"}, "overflowing_once")
+    assert (run.outcome.status, run.observed.skipped_steps) == ("ok", 1)
+    assert [epoch.train_loss is None for epoch in run.epochs] == [True, False]
+
+
 def test_images_are_resized(harness):
     trainer, sizes = harness.trainer({"data.image_size": 12}, "tiny"), set()
     trainer.model.register_forward_pre_hook(lambda _, inputs: sizes.add(inputs[0].shape[2:]))
@@ -170,7 +182,9 @@ def test_a_very_short_cycle_starts_at_its_peak(steps):
     assert learning_rates("one_cycle", 0.3, steps)[0] == pytest.approx(0.3)
 
 
-@pytest.mark.parametrize(("model", "changes"), [("tiny", False), ("rolling_dice", True), ("counting", True)])
+@pytest.mark.parametrize(
+    ("model", "changes"), [("tiny", False), ("rolling_dice", True), ("counting", True), ("rebinding", True)]
+)
 def test_work_that_a_graph_would_freeze_is_noticed(harness, model, changes):
     module = harness.trainer(model=model).model
     before = host_state(module)

@@ -34,6 +34,7 @@ class BuildFile(Generic[T]):
 MACHINE = BuildFile("machine.json", Machine)
 PLAN = BuildFile("plan.json", Plan)
 WANTED: BuildFile[Wanted] = BuildFile("wanted-data.json", Wanted)
+REMEASURED = BuildFile("remeasured.json", list[str])
 DATA = BuildFile("data.json", list[DatasetInfo])
 TRIALS = BuildFile("trials.json", list[Trial])
 PROFILES = BuildFile("profiles.json", list[Profile])

@@ -19,3 +19,4 @@ class Machine(Frozen):
     cores: int  # usable ones: within the affinity mask and the container's quota
     can_compile: bool  # has the C and C++ compilers and Python headers that torch.compile needs
     libraries: dict[str, str]
+    variables: dict[str, str] = {}  # of the environment, which change how PyTorch, CUDA or NCCL run

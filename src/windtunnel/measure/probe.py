@@ -27,6 +27,12 @@ _LIBRARIES = (
 )
 
 
+_TIMING_VARIABLE = re.compile(
+    r"CUDA_LAUNCH_BLOCKING|NVIDIA_TF32_OVERRIDE|PYTORCH_(CUDA_)?ALLOC_CONF|PYTORCH_NO_CUDA_MEMORY_CACHING"
+    r"|TORCH_(CUDNN_.*|ALLOW_TF32.*|COMPILE_DISABLE)|TORCHDYNAMO_.*|TORCHINDUCTOR_(?!CACHE_DIR).*|NCCL_(?!DEBUG).*"
+)
+
+
 def probe() -> Machine:
     cuda = _torch_cuda_version()
     with nvml.visible_cards() as cards:
@@ -43,7 +49,15 @@ def probe() -> Machine:
         cores=usable_cores(),
         can_compile=_can_compile(),
         libraries={name: version for name, version in libraries.items() if version},
+        variables=_variables(),
     )
+
+
+def _variables() -> dict[str, str]:
+    variables = {name: value for name, value in sorted(os.environ.items()) if _TIMING_VARIABLE.fullmatch(name)}
+    # NVML describes a MIG instance's whole card, so only its name tells it from a larger one.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    return variables | ({"CUDA_VISIBLE_DEVICES": visible} if "MIG-" in visible else {})
 
 
 def allowed_cpus() -> set[int]:

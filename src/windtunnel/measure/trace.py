@@ -7,6 +7,7 @@ from typing import NamedTuple
 from windtunnel.config.outcome import Kernel, StepSplit
 
 TOP_KERNELS = 10
+TRACED = "traced steps"  # the label round them
 
 
 class Span(NamedTuple):
@@ -24,6 +25,11 @@ def covered(spans: Iterable[Span]) -> float:
         total += max(0.0, span.end - max(span.start, reached))
         reached = max(reached, span.end)
     return total
+
+
+def since_steps_began(events: list[dict]) -> list[dict]:
+    began = min(event["ts"] for event in events if event.get("name") == TRACED)
+    return [event for event in events if event.get("ts", 0) >= began]
 
 
 class Trace:

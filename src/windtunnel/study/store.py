@@ -3,7 +3,9 @@
 import hashlib
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -14,6 +16,7 @@ from windtunnel.config.machine import Machine
 from windtunnel.config.project import Project
 from windtunnel.study.plan import Variant
 from windtunnel.study.record import Profile, Record, Trial
+from windtunnel.training.job import TRACE
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
@@ -37,26 +40,32 @@ class Shelf(Generic[R]):
 
     def next_id(self, key: str) -> str:
         """Call with the store's lock held."""
-        return f"{key}-{self._count(key) + 1}"
+        return f"{key}-{max(self._numbers[key], default=0) + 1}"
 
     def add(self, record: R, files: Path) -> None:
         """Move the folder `files`, on the store's file system, into the store with the record in it."""
         write_atomically(files / self.filename, record.model_dump_json(indent=1))
         self.root.mkdir(parents=True, exist_ok=True)
         files.rename(self.folder(record.id))
+        key, _, number = record.id.rpartition("-")
+        self._numbers[key].add(int(number))
 
     def measurements(self, key: str) -> Iterator[R]:
         """Newest first."""
-        return self._read(self.folder(f"{key}-{number}") for number in range(self._count(key), 0, -1))
+        return self._read(self.folder(f"{key}-{number}") for number in sorted(self._numbers[key], reverse=True))
 
     def all(self) -> Iterator[R]:
         return self._read(iter(sorted(self.root.glob("*-*"))))
 
-    def _count(self, key: str) -> int:
-        count = 0
-        while self.folder(f"{key}-{count + 1}").exists():
-            count += 1
-        return count
+    @cached_property
+    def _numbers(self) -> dict[str, set[int]]:
+        """Each key's measurements, listed once. There may be gaps, where a user deleted one."""
+        numbers = defaultdict(set)
+        for folder in self.root.glob("*-*"):
+            key, _, number = folder.name.rpartition("-")
+            if number.isdecimal():
+                numbers[key].add(int(number))
+        return numbers
 
     def _read(self, folders: Iterator[Path]) -> Iterator[R]:
         for folder in folders:
@@ -71,3 +80,9 @@ class Store:
         self.root = project.state / "store"
         self.trials = Shelf(self.root / "trials", Trial, "trial.json")
         self.profiles = Shelf(self.root / "profiles", Profile, "profile.json")
+
+    def second_thoughts(self) -> list[str]:
+        """The records that can change what the same plan takes from the store: repeats, and failed profiles."""
+        trials, profiles = (sorted(shelf.root.glob("*-*")) for shelf in (self.trials, self.profiles))
+        repeats = [folder for folder in (*trials, *profiles) if not folder.name.endswith("-1")]
+        return [folder.name for folder in (*repeats, *(each for each in profiles if not (each / TRACE).exists()))]

@@ -122,4 +122,19 @@ def host_state(model: nn.Module) -> dict[str, object]:
     numbers = [
         [repr(value) for value in vars(module).values() if isinstance(value, int | float)] for module in model.modules()
     ]
-    return {"the host's random state": pickle.dumps(generators), "a Python number in the model": numbers}
+    return {
+        "the host's random state": pickle.dumps(generators),
+        "a Python number in the model": numbers,
+        "which tensor a buffer is (update it in place)": _Addresses([*model.parameters(), *model.buffers()]),
+    }
+
+
+class _Addresses:
+    """Keeps the tensors' memory alive, so that no later tensor can have one of their addresses."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = [tensor.detach() for tensor in tensors]
+
+    def __eq__(self, other: object) -> bool:
+        theirs = [tensor.data_ptr() for tensor in other.tensors] if isinstance(other, _Addresses) else None
+        return [tensor.data_ptr() for tensor in self.tensors] == theirs

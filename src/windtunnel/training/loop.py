@@ -29,8 +29,7 @@ def train(trainer: Trainer, launched: float, tell: Tell, weights: Path) -> Outco
     for number in range(1, epochs + 1):
         epoch, scores = run_epoch(trainer, number, launched, tell)
         tell(Event(epoch=epoch))
-        diverged = epoch.train_loss is None or (number == epochs and epoch.eval_loss is None)
-        if diverged:
+        if diverged := _diverged(epoch, number * len(trainer.shapes), last=number == epochs):
             break
     peak = trainer.peak_gpu_bytes()
     error = f"The loss stopped being finite in epoch {number}. Lower optim.lr, or set optim.clip."
@@ -47,6 +46,13 @@ def train(trainer: Trainer, launched: float, tell: Tell, weights: Path) -> Outco
         peak_gpu_bytes=peak,
         weights_sha256=None if diverged or trainer.ranks.rank else _save(trainer.model, weights),
     )
+
+
+def _diverged(epoch: Epoch, steps: int, last: bool) -> bool:
+    if epoch.eval_loss is None:
+        return last or epoch.train_loss is None
+    # A pass that overflows in fp16 spoils the epoch's mean loss, but the scaler keeps it from the weights.
+    return epoch.train_loss is None and not 0 < epoch.skipped_steps < steps / 2
 
 
 def run_steps(trainer: Trainer, number: int, tell: Tell) -> None:

@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 
 from windtunnel.config.outcome import StepProfile
 from windtunnel.data.feeds import Feed, FixedFeed, HostFeed
-from windtunnel.measure.trace import Trace
+from windtunnel.measure.trace import TRACED, Trace, since_steps_began
 from windtunnel.training.trainer import Trainer
 
 TIMED_SECONDS, MOST_TIMED_STEPS, MOST_TRACED_STEPS = 1.0, 300, 10
@@ -86,12 +86,16 @@ def _trace(trainer: Trainer, count: int, path: Path) -> list[dict]:
     _seconds_per_step(trainer, steps, 1)  # starting the epoch is no part of a step
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if trainer.ranks.on_gpu else [])]
     with profile(activities=activities) as profiler:
-        for _ in range(count):
-            next(steps)
+        if trainer.ranks.backend:
+            trainer.ranks.wait()  # or waiting for another rank's profiler to start would count as communication
+        with record_function(TRACED):
+            for _ in range(count):
+                next(steps)
     plain = path.with_name(f"trace-{trainer.ranks.rank}.json")
     profiler.export_chrome_trace(str(plain))
     content = plain.read_bytes()
     plain.unlink()
     if trainer.ranks.rank == 0:
         path.write_bytes(gzip.compress(content, 5))
-    return json.loads(content)["traceEvents"]
+    events = json.loads(content)["traceEvents"]
+    return since_steps_began(events) if trainer.ranks.backend else events

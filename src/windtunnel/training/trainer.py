@@ -55,7 +55,7 @@ class Trainer:
 
     def warm_up(self) -> None:
         """Autotunes, compiles and captures, then undoes all that it did to the training's state."""
-        initial = [(tensor, tensor.to("cpu", copy=True)) for tensor in self._state()]
+        initial = {name: tensor.to("cpu", copy=True) for name, tensor in self._state().items()}
         if self.ranks.backend and self.graph is None:
             self.step.objective = self._distributed()
         for shape in dict.fromkeys(self.shapes):
@@ -67,8 +67,9 @@ class Trainer:
             torch.cuda.empty_cache()  # drops autotuning's scratch space, which is no part of the steady peak
             torch.cuda.reset_peak_memory_stats()
             self._rehearse(self.run_step, self.shapes[0], self.feed)
-        for tensor, value in initial:
-            tensor.copy_(value)
+        for name, tensor in self._state().items():  # by name: a pass may have put a new tensor under it
+            if name in initial:
+                tensor.copy_(initial[name])
         self.update.reset()
         self._clear_counts()
         _seed_everything(self.seed, self.ranks.rank + 1)  # each rank drops out other units
@@ -110,8 +111,8 @@ class Trainer:
         self.update.optimizer.zero_grad()
         return DistributedDataParallel(self.objective, find_unused_parameters=unused)
 
-    def _state(self) -> list[torch.Tensor]:
-        return [tensor.detach() for tensor in (*self.model.parameters(), *self.model.buffers())]
+    def _state(self) -> dict[str, torch.Tensor]:
+        return {name: t.detach() for name, t in (*self.model.named_parameters(), *self.model.named_buffers())}
 
     def _clear_counts(self) -> None:
         self.step.clear_totals()
@@ -129,8 +130,7 @@ class Trainer:
                 model(torch.zeros(2, 3, size, size, device=self.ranks.device))
         if self.config.train.channels_last:
             model.to(memory_format=torch.channels_last)
-        with torch.no_grad():
-            self.ranks.copy_from_first([*model.parameters(), *model.buffers()])
+        self.ranks.copy_from_first([*model.parameters(), *model.buffers()])
         return model
 
     def _order(self, samples: int) -> TrainingOrder:

@@ -72,6 +72,7 @@ def environment(results: Results) -> list[Block]:
         "Driver": machine.driver,
         "CPU": f"{machine.cpu}, {n.counted(machine.cores, 'usable core')}",
         "Libraries": ", ".join(f"{name} {version}" for name, version in machine.libraries.items()),
+        "Variables": ", ".join(f"{name}={value}" for name, value in machine.variables.items()),
         "Measured": " to ".join(dict.fromkeys(days[:1] + days[-1:])),
         "Git commit": _some(origin.git_commit[:12] for origin in origins if origin.git_commit),
         "DVC experiment": _some(origin.dvc_experiment for origin in origins if origin.dvc_experiment),

@@ -99,7 +99,7 @@ def _hardware(machine: Machine) -> dict[str, Any]:
     names = Counter(gpu.name for gpu in machine.gpus)
     cards = ", ".join(f"{count} x {name}" for name, count in names.items()) or "none"
     memory = sorted({gpu.memory_bytes for gpu in machine.gpus if gpu.memory_bytes})
-    rest = machine.model_dump(exclude={"format", "gpus", "libraries"})
+    rest = machine.model_dump(exclude={"format", "gpus", "libraries", "variables"}) | machine.variables
     return {"gpus": cards, "gpu_memory_bytes": ", ".join(map(str, memory)) or None} | rest
 
 
