@@ -124,3 +124,10 @@ def test_files_as_windows_saves_them(project, encoding):
 def test_a_broken_file_is_refused(project, content, words):
     with pytest.raises(BadInput, match=words):
         from_file(project, content)
+
+
+def test_a_wrong_value_is_traced_to_the_file_only_if_it_is_there(project):
+    with pytest.raises(BadInput, match="Mend it in params"):
+        from_file(project, "train: {amp: fp61}")
+    with pytest.raises(BadInput, match=r"Did you mean bf16\?$"):
+        load_params(project, ["train.amp=bf61"])

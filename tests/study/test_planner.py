@@ -200,3 +200,14 @@ def test_the_command_that_applies_a_variant_includes_this_runs_overrides(plan_fo
     plan = applying_to_file(plan_for("train.epochs=2", "train.amp=bf16"), project)
     assert plan.variant("tuned").apply == {"train.epochs": "2", "train.amp": "bf16"}
     assert "train.amp" not in plan.variant("tutorial").apply
+
+
+def test_the_ladder_says_which_rung_is_shown_as_tuned(plan_for):
+    *_, idle, renamed = plan_for("study=ladder", "train.batch_size=256", machine=H100).notices
+    assert idle.endswith("left out: compile, cudnn_benchmark, accumulation.")
+    assert "is batch_size, so it is shown as tuned" in renamed
+
+
+def test_a_slice_of_cifar_is_not_passed_off_as_the_whole(plan_for, real_cifar):
+    (notice,) = plan_for("study=single", f"data.path={real_cifar()}", machine=H100).notices[:1]
+    assert "not all of cifar10: it has 500 training and 100 test images" in notice

@@ -38,7 +38,13 @@ def load_params(project: Project, overrides: Iterable[str] = ()) -> Params:
     """The defaults, then params.yaml if there is one, then each KEY=VALUE."""
     path = project.folder / "params.yaml"
     stored = known_keys(read_mapping(path), "params.yaml") if path.exists() else {}
-    return make_params(stored | known_keys(dict(map(_parse_override, overrides)), "-S"))
+    given = known_keys(dict(map(_parse_override, overrides)), "-S")
+    try:
+        return make_params(stored | given)
+    except BadInput as error:
+        if any(line.partition(" ")[0] not in given for line in str(error).splitlines()):
+            raise BadInput(f"{error}\nMend it in params.yaml, where `dvc exp run -S` also leaves its values.") from None
+        raise
 
 
 def make_params(values: Mapping[str, Any], where: str = "") -> Params:

@@ -13,7 +13,7 @@ def trial_fields(run: Launch, step_downs: tuple[StepDown, ...], cores: int) -> d
     measured = {
         "epochs": tuple(run.epochs),
         "energy_joules": run.sensors.energy_until(run.seconds),
-        "noise": _noise(run, cores),
+        "noise": noise_of(run, cores),
     }
     if run.failure is not None:
         failure = run.failure
@@ -68,7 +68,7 @@ def _gpu_use(run: Launch, start: float) -> GpuUse | None:
     )
 
 
-def _noise(run: Launch, cores: int) -> tuple[Noise, ...]:
+def noise_of(run: Launch, cores: int) -> tuple[Noise, ...]:
     signs: dict[Noise, bool] = {
         "gpu_shared": run.sensors.shared_a_card(),
         "thermal_throttling": run.sensors.too_hot(),

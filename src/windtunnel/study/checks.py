@@ -92,7 +92,7 @@ def notices(params: Params, config: Config, setting: Setting) -> Iterator[str]:
     if train.num_workers and train.data_on_device:
         yield f"train.num_workers has no effect while the data is kept on the device. {to_host}"
     elif train.num_workers * config.launch.processes > setting.machine.cores:
-        yield f"Its loader workers outnumber the {setting.machine.cores} usable cores. Lower train.num_workers."
+        yield f"The loader workers outnumber the {setting.machine.cores} usable cores, which slows the trials here."
     if train.cudnn_benchmark and not on_gpu:
         yield "train.cudnn_benchmark has no effect without a GPU. Run on one, or set it to auto."
     if train.amp == "tf32" and setting.capability < (8, 0):

@@ -44,8 +44,9 @@ def make_plan(params: Params, machine: Machine, project: Project, study: Study |
         },
         notices=(
             *_stand_in_notice(params, machine, variants),
+            *_slice_notices(variants, project),
             *_override_notices(study.name, values, variants),
-            *([f"These rungs change nothing here and are left out: {', '.join(idle)}."] if idle else []),
+            *idle,
             *_twin_notices(variants),
         ),
     )
@@ -116,14 +117,29 @@ def _own(variants: list[Variant], params: Params, machine: Machine, project: Pro
 
 
 def _without_idle_rungs(rungs: list[Variant], reference: str) -> tuple[list[Variant], list[str]]:
-    """Drops each rung that resolves to the one below. The reference and the top rung keep their names."""
-    kept = rungs[:1]
+    """Drops each rung that resolves to the one below, with notices. The reference and the top keep their names."""
+    kept, idle, said = rungs[:1], [], []
     for rung in rungs[1:]:
         if rung.config != kept[-1].config or rung.name == reference:
             kept.append(rung)
-        elif rung is rungs[-1]:
-            kept = [*(kept if kept[-1].name == reference else kept[:-1]), rung]
-    return kept, [rung.name for rung in rungs if all(rung.config != k.config or rung.name != k.name for k in kept)]
+        elif rung is not rungs[-1]:
+            idle.append(rung.name)
+        elif kept[-1].name == reference:
+            kept.append(rung)
+        else:
+            said.append(f"The last rung that changes anything here is {kept[-1].name}, so it is shown as {rung.name}.")
+            kept[-1] = rung
+    return kept, ([f"These rungs change nothing here and are left out: {', '.join(idle)}."] if idle else []) + said
+
+
+def _slice_notices(variants: list[Variant], project: Project) -> Iterator[str]:
+    for name, path in dict.fromkeys((variant.config.data.name, variant.config.data.path) for variant in variants):
+        shape, whole = expected(name, path, project), expected(name, None, project)
+        if shape != whole:
+            yield (
+                f"The copy in data.path is not all of {name}: it has {shape.train:,} training and {shape.test:,} test "
+                "images. Accuracies do not compare with published ones."
+            )
 
 
 def _stand_in_notice(params: Params, machine: Machine, variants: list[Variant]) -> Iterator[str]:

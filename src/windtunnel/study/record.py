@@ -51,6 +51,7 @@ class Record(Frozen):
     data_digest: str
     code_digest: str
     origin: Origin
+    noise: tuple[Noise, ...] = ()
 
 
 class Trial(Record):
@@ -66,7 +67,6 @@ class Trial(Record):
     peak_gpu_bytes: int | None = None  # the fullest rank's, after warm-up, with CUDA graphs' pools
     energy_joules: float | None = None  # of its cards, from launch to exit
     gpu: GpuUse | None = None
-    noise: tuple[Noise, ...] = ()
     epochs: tuple[Epoch, ...] = ()
     weights_sha256: str | None = None
 

@@ -20,7 +20,7 @@ from windtunnel.data.catalog import prepare
 from windtunnel.data.stored import Dataset
 from windtunnel.measure.sample import Sample
 from windtunnel.models.names import locate
-from windtunnel.study.assemble import trial_fields
+from windtunnel.study.assemble import noise_of, trial_fields
 from windtunnel.study.code import examine
 from windtunnel.study.diagnosis import diagnose
 from windtunnel.study.launch import LOG, Launch, launch
@@ -107,8 +107,11 @@ class Sitting:
                 step = StepProfile.model_validate_json(run.outcome or "")
                 step_downs = self._step_downs.get(variant.name, ())
                 config = _stepped_down(variant.config, step_downs)
+                noise = noise_of(run, self.plan.machine.cores)
                 diagnosis = diagnose(step, config, variant, self.plan.machine)
-                profile = Profile(**known, status="ok", step=step, diagnosis=diagnosis, step_downs=step_downs)
+                profile = Profile(
+                    **known, status="ok", step=step, diagnosis=diagnosis, step_downs=step_downs, noise=noise
+                )
             self.store.profiles.add(profile, files)
         return profile
 
