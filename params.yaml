@@ -44,7 +44,7 @@ launch:
 measure:
   fresh: null             # any new word or number measures everything again; null reuses the newest trials
   budget_minutes: 30      # for repeats: auto
-  warm_up: true           # true, false: an untimed start before the first compared trial
+  warm_up: true           # true, false: an untimed start before each compared variant's first trial
   profile: true           # true, false: profile each variant
 verdict:
   margin: 0.03            # times within this fraction of each other are `same`

@@ -96,6 +96,15 @@ def test_rounds_rotate_from_the_reference_after_one_warm_up_for_each_kind(three)
     assert " ".join(sitting.calls) == "warm:c warm:b c5 a5 b5 a6 b6 c6 b7 c7 a7"
 
 
+@pytest.mark.parametrize(
+    ("change", "warm_ups"), [({"train.channels_last": True}, 2), ({"train.batch_size": 64}, 2), ({"optim.lr": 1}, 1)]
+)
+def test_a_variant_with_other_kernels_gets_a_warm_up_of_its_own(change, warm_ups):
+    sitting = Recorder(make_plan([make_variant("a"), make_variant("b", change)], params=Params(repeats=1)))
+    run_rounds(sitting)
+    assert len(sitting.calls) == warm_ups + 2
+
+
 def test_stored_trials_need_no_warm_up(three):
     sitting = Recorder(make_plan(three, params=Params(repeats=1)), stored="abc")
     run_rounds(sitting)

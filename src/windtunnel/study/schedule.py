@@ -7,6 +7,9 @@ from windtunnel.study.plan import Plan, Variant
 from windtunnel.study.record import Trial
 from windtunnel.study.sitting import Sitting
 
+# Variants that differ only in these run the same kernels, so they share a warm-up.
+_NO_NEW_KERNELS = {"train": {"epochs", "accumulation", "pin_memory", "num_workers"}, "optim": {"lr", "schedule"}}
+
 
 def run_rounds(sitting: Sitting) -> list[Trial]:
     plan = sitting.plan
@@ -40,12 +43,12 @@ def _round(plan: Plan, number: int, trials: list[Trial]) -> list[Variant]:
 
 
 def _unrehearsed(plan: Plan, pending: list[Variant], rehearsed: set[object]) -> Iterator[Variant]:
-    """The first trial to load a library or fill a warm compile cache would be the unlucky one."""
+    """The first trial to read a kernel from disk or fill a warm compile cache would be the unlucky one."""
     compared = len(plan.variants) > 1 and plan.params.measure.warm_up
     for variant in pending:
         config = variant.config
         warm = config.train.compile_cache == "warm"
-        loads = config if warm else (config.model.name, config.data.name, config.train.amp, config.train.compile)
+        loads = config if warm else config.model_dump_json(exclude=_NO_NEW_KERNELS)
         if (warm or compared) and loads not in rehearsed:
             rehearsed.add(loads)
             yield variant
