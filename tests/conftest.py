@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +22,10 @@ settings.load_profile("seeded")
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "DVC_ROOT", "DVC_EXP_NAME"):
     os.environ.pop(name, None)
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DVC_NO_ANALYTICS": "1"}
+# Tests run side by side, and threads that spin while they wait would starve each other.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+# A suite started in the background ignores Ctrl-C, and so would the programs that the tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def missing(what):
@@ -33,6 +38,11 @@ def has_gpu():
     import torch
 
     return torch.cuda.is_available()
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: (item.path.name != "test_dvc.py", item.path.parent.name != "pipeline"))
 
 
 def pytest_runtest_setup(item):

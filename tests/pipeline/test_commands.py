@@ -88,7 +88,10 @@ def test_stopping_keeps_finished_trials_and_leaves_no_process(folder, stop):
             time.sleep(0.1)
         family = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(stop)
-        said = process.stderr.read()
+        try:
+            said = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
     assert len(family) >= 7  # torchrun, two ranks and their workers
     alive = psutil.wait_procs(family, timeout=20)[1]
     assert [member for member in alive if member.status() != psutil.STATUS_ZOMBIE] == []
