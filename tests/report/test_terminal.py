@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from report.samples import SAMPLES
+from report.samples import SAMPLES, simple
 from rich.cells import cell_len
 
 from windtunnel.report.terminal import answer, print_verdicts
@@ -30,7 +30,9 @@ def test_the_table_fits_80_columns_with_every_interval_whole(sample, printed):
     for variant in summary.variants[1:]:
         if variant.pairs > 1:
             assert f"{variant.speedup.estimate:.2f}× {variant.time_verdict}" in table
-            assert f"({variant.speedup.low:.2f} to {variant.speedup.high:.2f})" in table
+            low, high = variant.speedup.low, variant.speedup.high
+            digits = 3 if f"{low:.2f}" == f"{high:.2f}" else 2
+            assert f"({low:.{digits}f} to {high:.{digits}f})" in table
             assert f"to {100 * variant.accuracy_change.high:+.2f})" in table.replace("−", "-")
 
 
@@ -53,3 +55,22 @@ def test_it_prints_to_an_ascii_log_without_loading_matplotlib():
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], env=env, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert b"x faster" in done.stdout
+
+
+def test_rungs_and_effects_follow_the_variants(printed):
+    ladder, grid = SAMPLES["awkward"]().summary, SAMPLES["grid"]().summary
+    rungs = printed(ladder).partition("Rung, against the one before")[2]
+    assert f"{ladder.rungs[-1].speedup.estimate:.2f}× {ladder.rungs[-1].time_verdict}" in rungs
+    main, _, interactions = printed(grid).partition("Main effect")[2].partition("Interaction")
+    assert f"train.amp: off → bf16 {grid.main_effects[0].speedup.estimate:.2f}× faster" in " ".join(main.split())
+    shown = interactions.count("overlap") + interactions.count("help each other")
+    assert shown > 0
+    assert f"Only in the report: {len(grid.interactions) - shown} interaction" in interactions
+
+
+def test_an_unresolved_variant_gets_one_short_line(printed):
+    summary = simple(("a", 50, 0.9), ("b", 54, 0.895), jitter=0.1, spread=0.01).summary
+    b = summary.variant("b")
+    assert b.time_more_rounds == 1
+    rounds = f"time (about 1 more round) and accuracy (about {b.accuracy_more_rounds} more rounds)"
+    assert [line for line in printed(summary).splitlines() if "Unresolved" in line] == [f"Unresolved (b): {rounds}."]

@@ -64,8 +64,8 @@ def test_every_kind_of_study_is_written_whole_and_without_a_warning(sample, tmp_
     ("sample", "expected"),
     [
         ("typical", ["tuned 10.0 s 9.81 s 0.872 s 0.218 s 50,964 3.78× 3.72 to 3.84", "3 of 3 trials 19.6 s"]),
-        ("typical", ["563 MiB 2.5% 97% 480 W 6.27 kJ 0.0145", "20 0.0450 s 0.0480 s 6,240 3.00 GiB 563 MiB trace"]),
-        ("typical", ["loader. train.data_on_device=true 64% 9%", "sm90_gemm 4.0 0.200 ms", "2.10e−05 0.99930"]),
+        ("typical", ["563 MiB 2.5% 97% 480 W 6.27 kJ 0.0145", "20 45.0 ms 48.0 ms 6,240 3.00 GiB 563 MiB trace"]),
+        ("typical", ["loader. train.data_on_device=true 64% 9%", "sm90_gemm 4 0.200 ms", "2.10e−05 0.99930"]),
         ("typical", ["4 workers, 3,910 of 3,910 pinned", "3,910 replays, with the optimiser", "torch 2.11.0"]),
         ("grid", ["train.amp: off → bf16 with launch.processes: 1 → 2", "Scaling", "Lower the batch."]),
         ("grid", ["It changes the optimisation", "Seeds 0, 1, 2 ran out of memory"]),

@@ -23,6 +23,7 @@ from windtunnel.config.project import Project
 from windtunnel.study.record import Origin
 from windtunnel.tracking import content
 from windtunnel.tracking import tracker as tracker_module
+from windtunnel.tracking.studies import Study
 from windtunnel.tracking.sync import sync
 from windtunnel.tracking.tracker import Tracker
 
@@ -106,7 +107,7 @@ def test_a_study_is_logged_once_and_linked_to_its_trials(project, tmp_path):
     for _ in range(2):
         Tracker(project, Params()).log_study(plan, trials, results)
     (study,) = runs_of(project, kind="study")
-    assert (study.info.run_name, study.info.status) == ("study speedups batch_size=256", "FINISHED")
+    assert (study.info.run_name, study.info.status) == ("batch_size=256 study speedups", "FINISHED")
     assert study.data.metrics == {"seconds": 12.5, "accuracy": 0.9}
     assert study.data.params["train.batch_size"] == "256"
     assert artifact(project, study, "figures/time.png") == "figures/time.png"
@@ -237,3 +238,10 @@ def test_a_run_name_fits_and_keeps_its_seed(name, overrides):
     assert len(heading.name) <= 250
     assert heading.name.startswith(name[:200])
     assert heading.name.endswith(" seed=7")
+
+
+def test_a_study_is_named_first_by_how_it_trains():
+    params = Params.model_validate({"repeats": 1, "data": {"fraction": 0.5}, "train": {"batch_size": 64}})
+    plan = make_plan([make_variant("a")], params=params, study="single")
+    study = Study(id="1", plan=plan, trials=(), reported="2026-01-01", git_commit=None, dvc_experiment=None)
+    assert content.study_heading(study).name == "batch_size=64 data.fraction=0.5 study single repeats=1"

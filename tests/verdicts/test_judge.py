@@ -139,7 +139,7 @@ def test_two_folders_are_compared_and_their_differences_listed(tmp_path):
     new = [make_variant("a"), make_variant("b", {"train.amp": "bf16"}, code_digest="new")]
     machine = make_machine((9, 0), name="H200").model_copy(update={"libraries": {"torch": "2.14.1"}})
     before = [make_trial(v, seed, 50 + seed) for v in old for seed in range(3)]
-    after = [make_trial(v, seed, 25 + seed / 2, data_digest="other") for v in new for seed in range(3)]
+    after = [make_trial(v, seed, 25 + seed / 2, 0.8, data_digest="other") for v in new for seed in range(3)]
     write_results(tmp_path / "old", make_plan(old), before, [])
     write_results(tmp_path / "new", make_plan(new, machine=machine), after, [])
     found = json.loads(command(tmp_path / "old", tmp_path / "new", "--json"))
@@ -154,5 +154,7 @@ def test_two_folders_are_compared_and_their_differences_listed(tmp_path):
         ("data", "data_digest", "other", "a", "b"),
     }
     assert "train.amp: off -> bf16 (in b)" in command(tmp_path / "old", tmp_path / "new")
+    assert "Mean time 51.0 s -> 25.5 s, accuracy 90.00% -> 80.00%" in command(tmp_path / "old", tmp_path / "new")
+    assert [found["variants"][0][side]["seconds"]["total"] for side in ("first_means", "second_means")] == [51, 25.5]
     assert "one stored trial on both sides" in command(tmp_path / "old", tmp_path / "old")
     assert json.loads(command(tmp_path / "old", "--json"))["reference"] == "a"

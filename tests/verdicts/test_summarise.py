@@ -190,6 +190,16 @@ def test_main_effects_and_interactions():
     assert [e.accuracy_change.estimate for e in found.values()] == pytest.approx([-0.1, 0, 0])
 
 
+def test_equal_accuracies_give_an_effect_the_width_that_they_give_a_comparison():
+    summary = grid()
+    compared, main, both = (
+        one.accuracy_change.high - one.accuracy_change.low
+        for one in (summary.variants[1], summary.main_effects[1], summary.interactions[0])
+    )
+    assert compared > 1e-4
+    assert (main, both) == pytest.approx((compared, compared * 2**0.5))
+
+
 def test_a_cell_that_never_finished_takes_its_counterpart_out_of_an_effect():
     summary = grid(broken="11")
     x = summary.main_effects[0]

@@ -140,3 +140,15 @@ def test_a_verdict_never_contradicts_its_bounds(groups, sequential):
         assert v.time_verdict == by_bounds
         if "diverged" not in v.failures:
             assert (v.accuracy_verdict == "kept") == (accuracy.low >= -0.01 - 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [
+        ([20, 300], "from under 0.01 to over 1,000, too wide a range to call it faster, slower or the same"),
+        ([50, 51, 49], "from 1.90 to 2.10, so it is faster."),
+        ([100.1, 100.2, 100.3], "from 0.996 to 1.0005, so the time is the same to within 3%."),
+    ],
+)
+def test_the_reason_for_a_time_verdict_is_plain(seconds, expected):
+    assert expected in judged(runs("a", [100] * len(seconds)), runs("b", seconds)).variant("b").time_reason

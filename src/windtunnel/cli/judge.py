@@ -8,7 +8,7 @@ import typer
 from windtunnel.config.errors import BadInput
 
 if TYPE_CHECKING:
-    from windtunnel.study.verdicts.folders import FolderComparison
+    from windtunnel.study.verdicts.folders import FolderComparison, VariantComparison
 
 
 def judge(
@@ -74,13 +74,25 @@ def _check_folders(first: Path, second: Path, reference: str | None) -> None:
         raise BadInput("With two folders, the first is the reference: leave out --reference.")
 
 
+def _variant_lines(variant: "VariantComparison") -> list[str]:
+    from windtunnel.report import numbers as n
+    from windtunnel.report.terminal import printable
+
+    estimate, first, second = variant.speedup.estimate, variant.first_means, variant.second_means
+    speedup = "" if estimate is None else f"{estimate:.2f}x, "
+    details = [
+        f"Mean time {n.duration(first.seconds.total)} -> {n.duration(second.seconds.total)}, "
+        f"accuracy {n.percent(first.accuracy)} -> {n.percent(second.accuracy)}",
+        *dict.fromkeys((variant.time_reason, variant.accuracy_reason)),
+    ]
+    verdicts = f"{variant.name}: {speedup}time {variant.time_verdict}, accuracy {variant.accuracy_verdict}"
+    return [printable(verdicts), *(f"  {printable(line)}" for line in details)]
+
+
 def _print_comparison(comparison: "FolderComparison") -> None:
     lines = [f"{comparison.second} against {comparison.first}", ""]
     for variant in comparison.variants:
-        estimate = variant.speedup.estimate
-        speedup = "" if estimate is None else f"{estimate:.2f}x, "
-        lines += [f"{variant.name}: {speedup}time {variant.time_verdict}, accuracy {variant.accuracy_verdict}"]
-        lines += [f"  {reason}" for reason in dict.fromkeys((variant.time_reason, variant.accuracy_reason))]
+        lines += _variant_lines(variant)
     lines += [
         "",
         "What differs:" if comparison.differences else "Machine, libraries, configs, code and data agree.",

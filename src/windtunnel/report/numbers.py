@@ -81,12 +81,12 @@ def times(ratio: float | None) -> str:
     return "<0.01×" if ratio < 0.01 else f"{ratio:,.{2 if ratio < 10 else 1}f}×"
 
 
-def points(change: float | None) -> str:
+def points(change: float | None, decimals: int = 2) -> str:
     """A difference of two fractions, in signed percentage points."""
     if change is None:
         return UNKNOWN
-    text = f"{100 * change:+.2f}"
-    return "0.00" if float(text) == 0 else text.replace("-", MINUS)
+    text = f"{100 * change:+.{decimals}f}"
+    return text[1:] if float(text) == 0 else text.replace("-", MINUS)
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:

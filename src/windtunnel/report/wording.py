@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from windtunnel.report import numbers as n
-from windtunnel.study.verdicts.summary import Interval, Rules, VariantSummary
+from windtunnel.study.verdicts.summary import Effect, Interval, Rules, VariantSummary
 
 ENDINGS = {
     "ok": "finished",
@@ -13,6 +13,7 @@ ENDINGS = {
     "unsupported": "could not run here",
     "failed": "failed",
 }
+TOGETHER = {"faster": "help each other", "slower": "overlap", "same": "independent", "unresolved": "unresolved"}
 # Control codes, the marks that reverse the text after them, and what UTF-8 can't hold.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -25,13 +26,26 @@ def one_line(text: str) -> str:
 def speedup_range(interval: Interval) -> str:
     if interval.low is None or interval.high is None:
         return ""
-    return f"{n.times(interval.low)[:-1]} to {n.times(interval.high)[:-1]}"
+    low, high = n.times(interval.low)[:-1], n.times(interval.high)[:-1]
+    if low == high and 0.01 <= interval.low < interval.high < 10:  # it would seem to have no width
+        low, high = f"{interval.low:.3f}", f"{interval.high:.3f}"
+    return f"{low} to {high}"
 
 
 def change_range(interval: Interval) -> str:
     if interval.low is None or interval.high is None:
         return ""
-    return f"{n.points(interval.low)} to {n.points(interval.high)}"
+    # A narrow interval gets the digits that show it to have a width.
+    decimals = next((d for d in (2, 3, 4) if n.points(interval.low, d) != n.points(interval.high, d)), 2)
+    return f"{n.points(interval.low, decimals)} to {n.points(interval.high, decimals)}"
+
+
+def effect_name(effect: Effect) -> str:
+    return " with ".join(f"{level.factor}: {level.base} → {level.level}" for level in effect.levels)
+
+
+def effect_verdict(effect: Effect) -> str:
+    return TOGETHER[effect.time_verdict] if len(effect.levels) > 1 else effect.time_verdict
 
 
 def named(name: str) -> str:
@@ -56,13 +70,13 @@ def unfinished(variant: VariantSummary) -> str:
     return "no trial finished" if variant.trials else "not run"
 
 
-def gathered(notes: Iterable[tuple[str, str]], variants: int) -> list[tuple[str, str]]:
+def gathered(notes: Iterable[tuple[str, str]], variants: int, most: int | None = None) -> list[tuple[str, str]]:
     """Says each text once, with the names of all the variants that it is about."""
     names: dict[str, dict[str, None]] = {}
     for name, text in notes:
         names.setdefault(text, {})[name] = None
     return [
-        ("Every variant" if len(about) == variants > 2 else n.listed(list(about), most=variants), text)
+        ("Every variant" if len(about) == variants > 2 else n.listed(list(about), most or variants), text)
         for text, about in names.items()
     ]
 

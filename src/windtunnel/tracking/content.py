@@ -26,6 +26,7 @@ KEY = "windtunnel.key"
 TRIAL_ID = "windtunnel.trial"
 CPU_METRIC = "system/cpu_utilization_percentage"
 NAME_LENGTH = 250
+TRAINING = ("train.", "optim.", "model.", "data.", "launch.", "baseline.")
 TEXT_LENGTH = 5000  # of a tag or param, on older servers too
 EVERY_SAMPLE_SECONDS = 120  # after this, one sample in ten seconds is enough
 
@@ -57,7 +58,7 @@ def trial_heading(trial: Trial) -> Heading:
     tags = {KEY: trial_key(trial), TRIAL_ID: trial.id, "kind": "trial", "study": origin.study}
     tags |= {"variant": trial.variant, "seed": str(trial.seed)}
     tags["device"] = machine.gpus[0].name if machine.gpus and config.launch.device == "cuda" else machine.cpu
-    name = _name(trial.variant, origin.overrides, f" seed={trial.seed}")
+    name = _name([trial.variant, *_settings(origin.overrides)], f" seed={trial.seed}")
     return Heading(name, moment(origin.started), _texts(params), _texts(tags) | _source(origin))
 
 
@@ -110,7 +111,9 @@ def study_heading(study: Study) -> Heading:
     params = flatten(plan.params.model_dump())
     changes = {key: spell(value) for key, value in params.items() if value != defaults[key] and key != "study"}
     tags = {KEY: study.id, "kind": "study", "study": plan.study, "reference": plan.reference}
-    name = _name(f"study {plan.study}", changes, "")
+    # MLflow's table cuts a name short, so what most often tells two studies apart comes first.
+    training = {key: changes.pop(key) for section in TRAINING for key in list(changes) if key.startswith(section)}
+    name = _name([*_settings(training), f"study {plan.study}", *_settings(changes)], "")
     return Heading(name, moment(study.reported), _texts(params), _texts(tags) | _source(study))
 
 
@@ -143,10 +146,13 @@ def _plain(text: str) -> str:
     return re.sub(r"[^\w ,?]|_", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))
 
 
-def _name(subject: str, overrides: Mapping[str, str], ending: str) -> str:
+def _settings(changes: Mapping[str, str]) -> list[str]:
     """MLflow's table shows few characters, so `train.` is left out of the keys."""
-    changes = (f"{key.removeprefix('train.')}={value}" for key, value in overrides.items())
-    name = " ".join([subject, *changes])
+    return [f"{key.removeprefix('train.')}={value}" for key, value in changes.items()]
+
+
+def _name(words: Sequence[str], ending: str) -> str:
+    name = " ".join(words)
     room = NAME_LENGTH - len(ending)
     return (name if len(name) <= room else name[: room - 3] + "...") + ending
 

@@ -1,10 +1,14 @@
 """Failures, noise, notices and notes: all that qualifies the verdicts."""
 
+from collections.abc import Iterator
+
+from windtunnel.report import numbers as n
 from windtunnel.report.blocks import Block, Notes, folded
 from windtunnel.report.wording import ENDINGS, gathered
 from windtunnel.study.results import Results
 
 SHOWN = 6  # notes; the rest are folded. Failures and noise never are.
+UNEVEN = 1.25  # a variant's slowest trial over its fastest
 
 
 def caveats(results: Results) -> list[Block]:
@@ -14,7 +18,7 @@ def caveats(results: Results) -> list[Block]:
     warnings = [*gathered(failed, count), *gathered(_errors(results), count), *gathered(noise, count)]
     remarks = [(v.name, notice) for v in plan.variants for notice in v.notices]
     remarks += [(v.name, note.text) for v in variants for note in v.notes if note.kind != "failed"]
-    notes = [*(("", notice) for notice in plan.notices), *gathered(remarks, count)]
+    notes = [*(("", notice) for notice in plan.notices), *gathered(remarks, count), *_uneven(results)]
     shown = len(notes) if len(notes) <= SHOWN + 2 else max(SHOWN, len(plan.notices))
     rest = notes[shown:]
     return [
@@ -22,6 +26,14 @@ def caveats(results: Results) -> list[Block]:
         *([Notes(notes[:shown])] if notes else []),
         *folded(f"More notes ({len(rest)})", [Notes(rest)] if rest else []),
     ]
+
+
+def _uneven(results: Results) -> Iterator[tuple[str, str]]:
+    for variant in results.plan.variants:
+        times = [t.seconds.total for t in results.trials if t.variant == variant.name and t.status == "ok"]
+        if times and max(times) > UNEVEN * min(times):
+            span = f"from {n.duration(min(times))} to {n.duration(max(times))}"
+            yield variant.name, f"Its trials took {span}, so its mean time is rough."
 
 
 def _errors(results: Results) -> list[tuple[str, str]]:

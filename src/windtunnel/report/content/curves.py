@@ -1,6 +1,8 @@
 """Line charts: learning, the loss scale, and scaling. Each line is a trial as it was measured."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import median_low
 
 from windtunnel.config.outcome import Epoch
 from windtunnel.config.resolved import Config, flatten
@@ -32,12 +34,12 @@ def learning(results: Results) -> list[Block]:
         if series := _series(results, real, x, y):
             x_title, x_axis = _along(x, series)
             charts.append(Lines(name, title, x_title, x_axis, axis.linear(_ys(series), label), series))
-    key = f"Bold: each variant's first finished trial. Faint: its next ones, up to {MOST_RUNS - 1}."
+    key = f"Bold: each variant's trial of median time. Faint: up to {MOST_RUNS - 1} of its others."
     return explained([Gallery(charts)] if charts else [], key)
 
 
 def loss_scale(results: Results) -> list[Block]:
-    series = _series(results, [variant.name for variant in results.plan.variants], "epoch", "loss_scale")
+    series = _merged(_series(results, [variant.name for variant in results.plan.variants], "epoch", "loss_scale"))
     scales = _ys(series)
     if not scales or min(scales) <= 0:
         return []
@@ -46,14 +48,32 @@ def loss_scale(results: Results) -> list[Block]:
 
 
 def _series(results: Results, names: Sequence[str], x: str, y: str) -> list[Series]:
-    runs: dict[str, list[list[Point]]] = {name: [] for name in names}
+    timed: dict[str, list[tuple[float, list[Point]]]] = {name: [] for name in names}
     for trial in results.trials:
-        if trial.status == "ok" and trial.variant in runs and (points := _points(trial.epochs, x, y)):
-            runs[trial.variant].append(points)
+        if trial.status == "ok" and trial.variant in timed and (points := _points(trial.epochs, x, y)):
+            timed[trial.variant].append((trial.seconds.total, points))
+    runs = {name: _median_first(own) for name, own in timed.items() if own}
     styles = _styles(results)
-    return [
-        Series(name, own[: MOST_RUNS if name in styles else 1], styles.get(name)) for name, own in runs.items() if own
-    ]
+    return [Series(name, own[: MOST_RUNS if name in styles else 1], styles.get(name)) for name, own in runs.items()]
+
+
+def _median_first(timed: Sequence[tuple[float, list[Point]]]) -> list[list[Point]]:
+    """A variant's first trial can meet cold caches, and would then misplace its bold line."""
+    median = median_low(seconds for seconds, _ in timed)
+    return [points for _, points in sorted(timed, key=lambda run: run[0] != median)]
+
+
+def _merged(series: Sequence[Series]) -> list[Series]:
+    """Equal lines would hide each other, so they become one with all their names."""
+    groups: dict[str, list[Series]] = {}
+    for one in series:
+        groups.setdefault(repr(one.runs[0]), []).append(one)
+    merged = []
+    for same in groups.values():
+        lead = min(same, key=lambda one: one.style is None)
+        runs = list(dict.fromkeys(tuple(run) for one in same for run in one.runs))
+        merged.append(replace(lead, label=n.listed([one.label for one in same]), runs=runs))
+    return merged
 
 
 def _points(epochs: Sequence[Epoch], x: str, y: str) -> list[Point]:

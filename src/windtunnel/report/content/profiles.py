@@ -1,11 +1,14 @@
 """Why a step takes as long as it does."""
 
+from collections.abc import Iterator
+
 from windtunnel.config.outcome import StepProfile
 from windtunnel.report import numbers as n
 from windtunnel.report.blocks import Bar, Bars, Block, Code, Fold, Link, Notes, Span, Table, explained, folded, table
 from windtunnel.report.wording import gathered
 from windtunnel.study.record import Diagnosis, Profile
 from windtunnel.study.results import Results
+from windtunnel.study.verdicts.notes import AGAIN, NOISE
 
 PARTS = {
     "data_wait": "Waiting for data",
@@ -15,6 +18,8 @@ PARTS = {
     "communication": "Communication",
 }
 LONGEST_KERNEL = 160  # characters: C++ templates run to thousands, and the trace has them whole
+OVER_CEILING = 1.1  # a step can't beat its ceiling, so the machine changed between the two timings
+UNLIKE_TRIALS = 1.25  # the ratio of a profile's rate to its trials', either way
 
 
 def steps(results: Results) -> list[Block]:
@@ -26,23 +31,45 @@ def steps(results: Results) -> list[Block]:
         for profile in profiles
         for step in profile.step_downs
     ]
+    failed += [(p.variant, doubt) for p, step in measured if (doubt := _doubt(p, step))]
     warnings = [Notes(gathered(failed, len(results.plan.variants)), warning=True)] if failed else []
     if not measured:
         return [*warnings]
+    has_peak = any(p.diagnosis and p.diagnosis.peak_share is not None for p in profiles)
+    peak = "The peak is the card's in each variant's own precision. " * has_peak
     key = (
         "From a short profile of each variant, in a process of its own. The ceiling is the same step on a batch "
-        "that already lies on the device. A switch to try is a suggestion, not a measured gain."
+        f"that already lies on the device. {peak}A switch to try is a suggestion, not a measured gain."
     )
-    totals = "Times and calls are totals over the traced steps. Traces open in Perfetto."
-    parts = [(p.variant, _parts(p, step)) for p, step in measured]
+    totals = (
+        "Times and calls are totals over the traced steps, which the profiler slows. Memory is the profile's, not a "
+        "trial's. Traces open in Perfetto."
+    )
+    unlike = list(_unlike_trials(measured, results))
     return [
+        *warnings,
         _split(measured),
         *explained(table(((p.variant, _diagnosis(p.diagnosis)) for p in profiles if p.diagnosis), True), key),
+        *([Notes(unlike)] if unlike else []),
         *explained(table((p.variant, _totals(p, step)) for p, step in measured), totals),
-        *folded("A step in figures", table(parts)),
-        *folded("Top kernels", [_kernels(p, step) for p, step in measured if step.top_kernels]),
-        *warnings,
+        *folded("A step in figures", table((p.variant, _parts(p, step)) for p, step in measured)),
+        *_top(measured),
     ]
+
+
+def _doubt(profile: Profile, step: StepProfile) -> str | None:
+    causes = [f"{text} while it was measured." for flag, text in NOISE.items() if flag in profile.noise]
+    if (share := step.images_per_second / step.ceiling_images_per_second) > OVER_CEILING:
+        causes.append(f"Its rate is {n.share(share)} of its ceiling, which steady timings would not give.")
+    return " ".join(["Its profile is unreliable.", *causes, AGAIN]) if causes else None
+
+
+def _unlike_trials(measured: list[tuple[Profile, StepProfile]], results: Results) -> Iterator[tuple[str, str]]:
+    for profile, step in measured:
+        steady = results.summary.variant(profile.variant).means.images_per_second
+        if steady and not 1 / UNLIKE_TRIALS <= step.images_per_second / steady <= UNLIKE_TRIALS:
+            rates = f"Its profile ran at {n.whole(step.images_per_second)} images/s and its trials at {n.whole(steady)}"
+            yield profile.variant, f"{rates}, so the step shown here is not typical of them."
 
 
 def _split(measured: list[tuple[Profile, StepProfile]]) -> Bars:
@@ -66,8 +93,8 @@ def _diagnosis(found: Diagnosis) -> dict[str, Span]:
 def _totals(profile: Profile, step: StepProfile) -> dict[str, Span]:
     return {
         "Steps traced": n.whole(step.steps),
-        "CPU time": n.duration(step.cpu_seconds),
-        "CUDA time": n.duration(step.cuda_seconds),
+        "CPU time": n.milliseconds(step.cpu_seconds),
+        "CUDA time": n.milliseconds(step.cuda_seconds),
         "Kernel calls": n.whole(step.kernel_calls),
         "Peak host memory": n.size(step.peak_cpu_bytes),
         "Peak GPU memory": n.size(step.peak_gpu_bytes),
@@ -76,17 +103,27 @@ def _totals(profile: Profile, step: StepProfile) -> dict[str, Span]:
 
 
 def _parts(profile: Profile, step: StepProfile) -> dict[str, Span]:
+    alone = profile.config.launch.processes == 1 and not step.split.communication
     return {
         **{label: n.milliseconds(getattr(step.split, part)) for part, label in PARTS.items()},
+        **({PARTS["communication"]: n.UNKNOWN} if alone else {}),
         "Images/s": n.whole(step.images_per_second),
         "Ceiling": n.whole(step.ceiling_images_per_second),
         "Arithmetic": n.flops(profile.diagnosis.flops_per_second if profile.diagnosis else None),
     }
 
 
+def _top(measured: list[tuple[Profile, StepProfile]]) -> list[Block]:
+    tables = [_kernels(profile, step) for profile, step in measured if step.top_kernels]
+    if all(profile.config.launch.device == "cuda" for profile, _ in measured):
+        return folded("Top kernels", tables)
+    key = "Operators are timed in the traced steps, which are slower: they can add up to more than the step above."
+    return folded("Top operators", explained(tables, key))
+
+
 def _kernels(profile: Profile, step: StepProfile) -> Fold:
     rows: list[list[Span]] = [
-        [Code(_cut(kernel.name)), n.figure(kernel.calls, 2), n.milliseconds(kernel.seconds)]
+        [Code(_cut(kernel.name)), n.figure(kernel.calls, 2).removesuffix(".0"), n.milliseconds(kernel.seconds)]
         for kernel in step.top_kernels
     ]
     kind = "Kernel" if profile.config.launch.device == "cuda" else "Operator"
@@ -94,4 +131,9 @@ def _kernels(profile: Profile, step: StepProfile) -> Fold:
 
 
 def _cut(name: str) -> str:
+    """Without a C++ return type and parameters, which repeat what the template's arguments say."""
+    if name.startswith("void "):
+        name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+        opened = (i for i, sign in enumerate(name) if sign == "(" and name.count("<", 0, i) == name.count(">", 0, i))
+        name = name[: next(opened, None)]
     return name if len(name) <= LONGEST_KERNEL else f"{name[:LONGEST_KERNEL]}…"

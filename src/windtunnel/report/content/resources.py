@@ -8,7 +8,7 @@ from windtunnel.report.conclusion import timing_only
 from windtunnel.report.wording import speedup_range
 from windtunnel.study.verdicts.summary import Means, Payback, Summary, Target, VariantSummary
 
-PARTS = {"setup": "Start-up and compilation", "train": "Training", "eval": "Evaluation", "finish": "Finishing"}
+PARTS = {"setup": "Start-up", "train": "Training", "eval": "Evaluation", "finish": "Finishing"}
 
 
 def time(summary: Summary) -> list[Block]:
@@ -19,10 +19,14 @@ def time(summary: Summary) -> list[Block]:
     ]
     if not rows:
         return []
-    chart = Bars("time-split", "Time from launch to exit", rows, list(PARTS.values()))
+    compiled = any(variant.means.seconds.compile for variant in summary.variants)
+    labels = PARTS | {"setup": "Start-up and compilation"} if compiled else PARTS
+    chart = Bars("time-split", "Time from launch to exit", rows, list(labels.values()))
     figures = table((v.name, _time(v, summary)) for v in summary.variants if v.finished)
     paybacks = [(v.name, _payback(v.payback, v)) for v in summary.variants if v.payback]
     key = "Means over the finished trials. The verdicts are on the total; the steady rate counts training alone."
+    if len(rows) > 1:
+        key += " A speed-up is the geometric mean of the rounds' ratios, so it can differ from the ratio of two means."
     return [chart, *explained(figures, key), *([Notes(paybacks)] if paybacks else [])]
 
 

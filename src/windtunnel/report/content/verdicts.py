@@ -10,7 +10,6 @@ from windtunnel.study.results import Results
 from windtunnel.study.verdicts.summary import Comparison, Effect, Interval, Rules, Summary, VariantSummary
 
 TONES: dict[str, Tone] = {"faster": "good", "kept": "good", "slower": "bad", "lost": "bad", "same": "level"}
-TOGETHER = {"faster": "help each other", "slower": "overlap", "same": "independent"}
 # How far past the estimates an axis follows an interval: two pairs can give one that would flatten the rest.
 FURTHEST_RATIO, FURTHEST_CHANGE = 2.0, 0.03
 TIMING_ONLY = Mark("timing only")
@@ -64,11 +63,9 @@ def _effects(name: str, heading: str, caption: str, found: Sequence[Effect], sum
     synthetic = any(map(timing_only, summary.variants))
     rows, marks = [], []
     for effect in found:
-        label = " with ".join(f"{level.factor}: {level.base} → {level.level}" for level in effect.levels)
         left_out = f", {n.counted(effect.cells_left_out, 'cell')} left out" if effect.cells_left_out else ""
-        rows.append((label, f"{n.counted(effect.rounds, 'round')}{left_out}"))
-        words = TOGETHER if len(effect.levels) > 1 else {}
-        speed = _speed(effect.speedup, effect.time_verdict, words.get(effect.time_verdict))
+        rows.append((wording.effect_name(effect), f"{n.counted(effect.rounds, 'round')}{left_out}"))
+        speed = _speed(effect.speedup, effect.time_verdict, wording.effect_verdict(effect))
         marks.append((speed, TIMING_ONLY if synthetic else _change(effect.accuracy_change, "")))
     caption += f" Lines are 95% intervals.{' The verdicts need wider bounds.' * (len(found) > 1)}"
     title = name.replace("-", " ").capitalize()

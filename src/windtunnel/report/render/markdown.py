@@ -43,7 +43,7 @@ def _cell(span: b.Span) -> str:
     return _text(span)
 
 
-def _block(block: b.Block) -> str:
+def _block(block: b.Block, level: int = 3) -> str:
     match block:
         case b.Paragraph():
             return _opening(block.text)
@@ -63,7 +63,8 @@ def _block(block: b.Block) -> str:
         case b.Gallery():
             return "\n\n".join(map(_block, block.blocks))
         case b.Fold():
-            return "\n\n".join([f"### {_text(block.title)}", *map(_block, block.blocks)])
+            inner = (_block(one, level + 1) for one in block.blocks)
+            return "\n\n".join([f"{'#' * level} {_text(block.title)}", *inner])
         case _:
             assert_never(block)
 

@@ -96,14 +96,24 @@ def _time_reason(gains: Differences, rules: Rules, comparisons: int) -> str:
     allowed = [f"{comparisons} comparisons"] * (comparisons > 1 and verdict != "same")
     allowed += ["a look after each round"] * rules.sequential
     opening = f"Allowing for {' and '.join(allowed)}, the" if allowed else "The"
-    margin = f"the margin of {rules.margin * 100:g}%"
+    margin = f"{rules.margin * 100:g}%"
     ending = {
-        "faster": "above 1",
-        "slower": "below 1",
-        "same": f"within {margin}",
-        "unresolved": f"which includes 1 and passes {margin}",
+        "faster": "so it is faster",
+        "slower": "so it is slower",
+        "same": f"so the time is the same to within {margin}",
+        "unresolved": f"too wide a range to call it faster, slower or the same to within {margin}",
     }[verdict]
-    return f"{opening} speed-up lies between {bounds.low:.4g} and {bounds.high:.4g}, {ending}."
+    low, high = (_ratio(bound) for bound in (bounds.low, bounds.high) if bound is not None)
+    return f"{opening} speed-up may be from {low} to {high}, {ending}."
+
+
+def _ratio(bound: float) -> str:
+    """Three digits or so, and more where they show on which side of 1 it lies."""
+    if not 0.01 <= bound <= 1000:
+        return "under 0.01" if bound < 1 else "over 1,000"
+    if abs(bound - 1) < 0.05:
+        return f"{bound:.{4 if abs(bound - 1) < 0.001 else 3}f}"
+    return f"{bound:,.{2 if bound < 10 else 0}f}"
 
 
 def _accuracy_obstacle(paired: Paired, rules: Rules) -> str | None:
@@ -128,7 +138,7 @@ def _accuracy_reason(changes: Differences, rules: Rules) -> str:
         "lost": f"is {high} points or worse, beyond",
         "unresolved": f"may be as low as {low} points or as high as {high}, on both sides of",
     }[accuracy_verdict(changes, rules)]
-    return f"By {test}, the change {found} the allowed loss of {rules.accuracy_loss * 100:g}."
+    return f"By {test}, the change {found} the allowed {rules.accuracy_loss * 100:g}-point loss."
 
 
 def _failure_notes(failures: Counter[str], trials: int) -> list[Note]:

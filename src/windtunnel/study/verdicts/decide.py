@@ -66,6 +66,14 @@ def accuracy_verdict(changes: Differences, rules: Rules) -> AccuracyVerdict:
     return "kept" if low >= limit else "lost" if high < limit else "unresolved"
 
 
+def least_spread(step: float, figures: int) -> float:
+    """Accuracy moves in steps of one test image, so equal differences don't show that there is no spread.
+
+    The least is that of adding or subtracting this many figures, each rounded to such steps.
+    """
+    return step * math.sqrt(figures / 12)
+
+
 def more_rounds(sample: Differences, verdict: Callable[[Differences], str]) -> int | None:
     """How many more pairs would give a verdict, if the mean and the spread stayed as they are."""
     if sample.count < 2 or verdict(sample) != "unresolved":
@@ -101,9 +109,7 @@ class Paired:
                 if run.accuracy is not None and match.accuracy is not None:
                     changes.append(run.accuracy - match.accuracy)
                     coarsest = max(coarsest, 1 / run.eval_samples if run.eval_samples else 0.0)
-        # Accuracy moves in steps of one test image, so equal differences don't show that there is no
-        # spread. The least is that of the difference of two figures rounded to such steps.
-        least = 0.0 if own is other else coarsest / math.sqrt(6)
+        least = 0.0 if own is other else least_spread(coarsest, figures=2)
         return cls(Differences.of(gains), Differences.of(changes, least), diverged, alone, synthetic)
 
     @property

@@ -14,7 +14,7 @@ from windtunnel.study.verdicts.compare import compare
 from windtunnel.study.verdicts.decide import Paired, Run, by_variant
 from windtunnel.study.verdicts.means import finished_pairs
 from windtunnel.study.verdicts.summarise import trials_by_variant
-from windtunnel.study.verdicts.summary import Comparison, Rules
+from windtunnel.study.verdicts.summary import Comparison, Means, Rules
 
 Topic = Literal["machine", "libraries", "config", "code", "data"]
 APART = "The folders' trials were not interleaved: whatever else changed between them is in these figures."
@@ -28,12 +28,19 @@ class Difference(Frozen):
     variants: tuple[str, ...] = ()  # that it concerns; empty for the machine and the libraries
 
 
+class VariantComparison(Comparison):
+    """A variant in the second folder, against itself in the first."""
+
+    first_means: Means  # over its finished trials there, paired or not
+    second_means: Means
+
+
 class FolderComparison(Frozen):
     format: Literal[1] = 1
     first: str
     second: str
     rules: Rules
-    variants: tuple[Comparison, ...]  # each in the second folder, against itself in the first
+    variants: tuple[VariantComparison, ...]
     only_in_first: tuple[str, ...]
     only_in_second: tuple[str, ...]
     differences: tuple[Difference, ...]
@@ -63,7 +70,14 @@ def compare_folders(
         first=str(first),
         second=str(second),
         rules=rules,
-        variants=tuple(_compare(name, new[name], old[name], rules, len(shared)) for name in shared),
+        variants=tuple(
+            VariantComparison(
+                **dict(_compare(name, new[name], old[name], rules, len(shared))),
+                first_means=a.summary.variant(name).means,
+                second_means=b.summary.variant(name).means,
+            )
+            for name in shared
+        ),
         only_in_first=tuple(name for name in old if name not in new),
         only_in_second=tuple(name for name in new if name not in old),
         differences=(*_machine_differences(a, b), *_variant_differences(a, b, old, new, shared)),

@@ -6,7 +6,7 @@ from itertools import combinations, product
 
 from windtunnel.study.plan import Variant
 from windtunnel.study.verdicts.compare import speedup_bounds
-from windtunnel.study.verdicts.decide import Rounds, Run, time_verdict
+from windtunnel.study.verdicts.decide import Rounds, Run, least_spread, time_verdict
 from windtunnel.study.verdicts.intervals import Differences
 from windtunnel.study.verdicts.summary import Effect, Level, Rules
 
@@ -59,7 +59,10 @@ def _effect(levels: tuple[Level, ...], blocks: list[Terms], rules: Rules, compar
     whole = [block for block in blocks if all(rounds for _, rounds in block)]
     terms = [(sign / len(whole), rounds) for block in whole for sign, rounds in block]
     gains = _contrast(terms, lambda run: -math.log(run.seconds) if run.seconds else None)
-    changes = _contrast(terms, lambda run: None if run.synthetic else run.accuracy)
+    step = max((1 / run.eval_samples for _, runs in terms for run in runs.values() if run.eval_samples), default=0.0)
+    # One block's floor: blocks that train alike are rounded alike, so their mean is no finer.
+    least = least_spread(step, figures=2 ** len(levels))
+    changes = _contrast(terms, lambda run: None if run.synthetic else run.accuracy, least)
     return Effect(
         levels=levels,
         rounds=gains.count,
@@ -72,10 +75,10 @@ def _effect(levels: tuple[Level, ...], blocks: list[Terms], rules: Rules, compar
     )
 
 
-def _contrast(terms: Terms, measure: Callable[[Run], float | None]) -> Differences:
+def _contrast(terms: Terms, measure: Callable[[Run], float | None], least: float = 0.0) -> Differences:
     by_round: dict[int | str, list[float]] = {}
     for weight, rounds in terms:
         for seed, run in rounds.items():
             if (value := measure(run)) is not None:
                 by_round.setdefault(seed, []).append(weight * value)
-    return Differences.of([math.fsum(parts) for parts in by_round.values() if len(parts) == len(terms)])
+    return Differences.of([math.fsum(parts) for parts in by_round.values() if len(parts) == len(terms)], least)
