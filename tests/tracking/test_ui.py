@@ -24,6 +24,7 @@ from windtunnel.cli.mlflow_commands import ui
 from windtunnel.config.errors import BadInput
 from windtunnel.config.params import Params
 from windtunnel.config.project import Project
+from windtunnel.tracking.destination import Destination
 from windtunnel.tracking.sync import sync
 from windtunnel.tracking.tracker import Tracker
 
@@ -122,6 +123,9 @@ def test_tracking_through_a_server(served, project, monkeypatch, caplog):
     track(project, batch_trial())
     sync(project)
     assert "WARNING" not in caplog.text
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    Destination(served[0]).repoint()  # as the UI does every few seconds; the server's own paths must survive it
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
     (run,) = runs_of(project, "remote")
     assert (run.info.status, run.data.metrics["accuracy"]) == ("FINISHED", 0.9)
     assert len(client_of(project).list_artifacts(run.info.run_id)) == 3

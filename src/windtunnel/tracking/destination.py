@@ -86,17 +86,14 @@ class Destination:
         """MLflow stores absolute paths. Aim them at where the project lies for this process."""
         if not self.embedded:
             return
-        root = {"root": self.artifacts.as_uri()}
-        ours = "LIKE 'file:%/mlflow/artifacts"
-        moves = [
-            ("experiments", "artifact_location", f"{ours}'", ":root"),
-            ("runs", "artifact_uri", f"{ours}/%'", ":root || '/' || run_uuid || '/artifacts'"),
-        ]
+        # What follows the artifacts folder is kept: a run made through the server has its experiment's id there.
+        names = {"root": self.artifacts.as_uri(), "ours": f"/{self.artifacts.relative_to(self.home).as_posix()}"}
         with closing(sqlite3.connect(self.database, timeout=20)) as database, database:
-            for table, column, mine, path in moves:
-                stale = f"WHERE {column} {mine} AND {column} != {path}"
-                if database.execute(f"SELECT count(*) FROM {table} {stale}", root).fetchone()[0]:
-                    database.execute(f"UPDATE {table} SET {column} = {path} {stale}", root)
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                path = f":root || substr({column}, instr({column}, :ours) + length(:ours))"
+                stale = f"WHERE {column} LIKE 'file:%' AND instr({column}, :ours) AND {column} != {path}"
+                if database.execute(f"SELECT count(*) FROM {table} {stale}", names).fetchone()[0]:
+                    database.execute(f"UPDATE {table} SET {column} = {path} {stale}", names)
 
     def explain(self, error: BaseException) -> str:
         """One line on what went wrong and where, without any part of a password."""
