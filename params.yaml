@@ -1,18 +1,33 @@
 study: speedups           # speedups, single, switches, ladder, another name in studies/, or a path
+scale: brief              # of a published study: brief takes minutes, full is as published
 repeats: 3                # rounds, or auto: until the verdicts resolve or measure.budget_minutes ends
 seed: 0                   # of the first round; each later round adds 1
 baseline:
   batch_size: 128         # the tutorial reference keeps this and one process, so that sweeps reuse it
 data:
-  name: auto              # cifar10 with a GPU, else digits; or cifar10, cifar100, digits, synthetic
-  path: null              # a copy of CIFAR that you have: an archive, an unpacked folder or Parquet
+  name: auto              # cifar10 with a GPU, else digits; or cifar10, cifar100, digits, synthetic, folder
+  path: null              # your image folders, or a copy of CIFAR: an archive, an unpacked folder or Parquet
   fraction: 1.0           # of the training images, above 0 and up to 1
   holdout: 0.0            # share of the training images to evaluate on in place of the test set
-  image_size: null        # pixels a side, resized on the device; null keeps the data's own
-  augment: auto           # none, or a list of shift, flip; auto: CIFAR shifts 4 px and flips, digits shift 1 px
+  image_size: null        # pixels a side; null keeps the data's own; auto is the size that the model was made for
+  augment: auto           # none, or a list of shift, flip, vertical_flip, crop; auto suits the data
+  shift_pixels: auto      # how far shift moves an image; auto is an eighth of its side
+  padding: black          # or reflect: what shift uncovers
+  crop_area: 0.35         # the least share of an image that crop keeps
+  mean: auto              # one or three numbers from 0 to 1; auto is the pretrained weights', else the data's
+  std: auto               # as mean
+  resize: crop            # how a folder's images become square: crop, squash or pad
+  test_share: 0.2         # of a folder without test or val, the share that becomes the test set
+  split_seed: 0           # decides that split
+  stream: auto            # true, false: read a folder's images from disk in each epoch; auto if they don't fit
 model:
-  name: auto              # resnet18 with a GPU, else tiny; or resnet18, tiny, file.py:function
-  pretrained: false       # false; to start from weights, load them in a file.py:function
+  name: auto              # resnet18 with a GPU, else tiny; or a torchvision or timm name, or file.py:function
+  pretrained: false       # true, false: start from the published weights, with a new head
+  weights: null           # a file of weights to start from
+  stem: auto              # original, or small for small images; auto is small for those, from scratch
+  dropout: null           # from 0 to below 1; null keeps the model's own
+  freeze: false           # true trains only the head
+  args: {}                # further keywords for the model's builder
 train:
   epochs: 10              # 1 or more
   batch_size: 128         # per process and forward pass, as in PyTorch
@@ -28,7 +43,7 @@ train:
   compile: auto           # true, false; auto compiles only where the run is long enough to repay it
   compile_cache: cold     # cold: every trial compiles from nothing; warm: every trial finds a filled cache
   cuda_graph: auto        # true, false: replay the whole step as a CUDA graph
-  activations: keep       # keep: they stay on the device for the backward pass
+  activations: keep       # recompute or offload save GPU memory
   deterministic: false    # true uses only kernels that repeat bit for bit
 optim:
   name: sgd               # sgd, adam, adamw
@@ -36,18 +51,36 @@ optim:
   momentum: 0.9           # SGD's, from 0 to below 1
   nesterov: true          # true, false: SGD's kind of momentum
   weight_decay: 5.0e-4    # 0 or more
-  schedule: one_cycle     # one_cycle, cosine, constant
+  schedule: one_cycle     # one_cycle, cosine, constant, exponential
+  decay: 0.975            # exponential's factor for each epoch
+  warmup_epochs: 0        # the rate rises linearly over these first; may be a fraction
+  label_smoothing: 0.0    # from 0 to below 1
   clip: null              # the largest gradient norm; null does not clip
 launch:
-  processes: auto         # 1 or more; auto is every visible GPU, or 1 on a CPU
-  nodes: 1                # 1: trials run on one machine
+  processes: auto         # on each node; auto is every visible GPU, or 1 on a CPU
+  nodes: 1                # machines that each trial runs on
+  data_parallel: 0        # the GPUs that nn.DataParallel spreads one process over; 0 is off
+  address: null           # where the other nodes reach the first; null is its host name
+  checkpoint_seconds: auto # between checkpoints; auto grows with the model; null writes none
+  hang_seconds: 900       # a trial that makes no progress for this long is ended
+  slurm:
+    partition: null       # for `windtunnel submit`, as are the next keys; null is the cluster's default
+    account: null         # null is your default
+    gpus: 1               # on each node: a number, or type:number as in a100:4
+    cpus: auto            # on each node
+    memory: null          # on each node, as in 64G; null is the cluster's default
+    time: "04:00:00"      # minutes, or a time as Slurm takes it
+    setup: []             # shell lines to run first, as in [module load cuda]
 measure:
   fresh: null             # any new word or number measures everything again; null reuses the newest trials
   budget_minutes: 30      # for repeats: auto
   warm_up: true           # true, false: an untimed start before each compared variant's first trial
   profile: true           # true, false: profile each variant
+  timing_only: false      # true stands random weights and images in for pretrained ones and for missing folders
 verdict:
   margin: 0.03            # times within this fraction of each other are `same`
   accuracy_loss: 0.01     # accuracy is `kept` when it is shown to fall by less than this fraction
   target_accuracy: null   # a fraction: also report the time and energy to reach it
   price_per_gpu_hour: null # a number: also report the cost
+tracking:
+  log_model: true         # true, false: log the best variant's model to MLflow

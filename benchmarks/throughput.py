@@ -28,7 +28,7 @@ def contenders(overrides: list[str], also: list[str]) -> dict[str, Callable[[], 
         trainer.warm_up()
         epochs[name] = partial(train_epochs, trainer)
     data, batch = trainer.config.data, trainer.config.train.batch_size
-    images, labels = prepare(data.name, data.path, Project.here()).split("train")
+    images, labels = prepare(data.source, Project.here()).split("train")
     torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = True
     epochs["tutorial loop"] = TutorialLoop(np.array(images), labels, batch).epoch
     epochs["stock ceiling"] = StockCeiling(batch, len(labels) // batch).epoch

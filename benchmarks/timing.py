@@ -26,8 +26,8 @@ def plan_of(overrides: Sequence[str]) -> Plan:
 def trainer_of(plan: Plan) -> Trainer:
     """Not yet warmed up."""
     config = plan.variants[0].config
-    dataset = prepare(config.data.name, config.data.path, Project.here())
-    job = Job(task="train", config=config, seed=0, dataset=dataset.folder, model=config.model.name, backend=None)
+    dataset = prepare(config.data.source, Project.here())
+    job = Job(task="train", config=config, seed=0, dataset=dataset.folder, model=config.model, backend=None)
     return Trainer(job, Ranks(torch.device("cuda", 0)))
 
 

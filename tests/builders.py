@@ -1,5 +1,6 @@
 """Made-up plans and records, for testing the code that reads them."""
 
+from windtunnel.config.load import CONFIG_KEYS
 from windtunnel.config.machine import Gpu, Machine
 from windtunnel.config.outcome import Epoch, Observed
 from windtunnel.config.params import Params
@@ -18,15 +19,17 @@ def make_machine(*capabilities, name="NVIDIA H100 80GB HBM3", memory=80 * 2**30,
 def make_config(changes=None):
     """Every switch off on one GPU, then `changes`, which has dotted keys."""
     sections = {
-        "data": {"name": "cifar10", "augment": ["shift", "flip"]},
-        "model": {"name": "resnet18"},
+        "data": {"name": "cifar10", "augment": ["shift", "flip"], "shift_pixels": None, "mean": None, "std": None},
+        "model": {"name": "resnet18", "stem": "small"},
         "train": {"amp": "off", "num_workers": 0},
         "optim": {"lr": 0.1},
         "launch": {"device": "cuda", "processes": 1},
     }
     defaults = Params().model_dump()
     for name, chosen in sections.items():
-        sections[name] = {k: False if v == "auto" else v for k, v in defaults[name].items()} | chosen
+        sections[name] = {
+            k: False if v == "auto" else v for k, v in defaults[name].items() if f"{name}.{k}" in CONFIG_KEYS
+        } | chosen
     for key, value in (changes or {}).items():
         section, field = key.split(".")
         sections[section][field] = value

@@ -93,8 +93,11 @@ def harness(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch):
+def offline(monkeypatch, request):
     """Both sources are a port of ours that refuses, so that no test can reach the real hosts."""
+    if request.node.get_closest_marker("hub") or request.node.get_closest_marker("system"):
+        yield None
+        return
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     with socket.socket() as closed:

@@ -9,6 +9,7 @@ import torch
 from builders import make_config
 from safetensors.torch import load_file
 
+from windtunnel.config.resolved import DataSource, ModelConfig
 from windtunnel.data.catalog import prepare
 from windtunnel.study.launch import launch
 from windtunnel.training.job import WEIGHTS, Job, Outcome
@@ -29,13 +30,14 @@ TUNED = {
 class Harness:
     def __init__(self, project):
         self.project = project
-        self.dataset = prepare("digits", None, project)
+        self.dataset = prepare(DataSource("digits"), project)
 
     def job(self, changes=None, model="plain", backend=None, seed=0, task="train"):
         usual = {"data.name": "digits", "train.epochs": 2, "train.data_on_device": True, "optim.lr": 0.05}
         config = make_config(ON_CPU | usual | (changes or {}))
         name = model if model in ("tiny", "resnet18") else f"{MODELS}:{model}"
-        return Job(task=task, config=config, seed=seed, dataset=self.dataset.folder, model=name, backend=backend)
+        located = ModelConfig(name=name, stem="small" if model == "resnet18" else "original")
+        return Job(task=task, config=config, seed=seed, dataset=self.dataset.folder, model=located, backend=backend)
 
     def trainer(self, *arguments, **options):
         job = self.job(*arguments, **options)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from windtunnel.config.errors import BadInput
 from windtunnel.config.project import Project
+from windtunnel.config.resolved import DataSource
 from windtunnel.data import archives
 from windtunnel.data.catalog import expected, identify, prepare
 
@@ -26,7 +27,7 @@ KINDS = pytest.mark.parametrize("kind", ["gztar", "tar", "zip"])
 def refusal(project):
     def message(path, name="cifar10"):
         with pytest.raises(BadInput, match=r"data\.path") as raised:
-            prepare(name, str(path), project)
+            prepare(DataSource(name, str(path)), project)
         assert not list(project.state.rglob("*.npy"))
         return str(raised.value)
 
@@ -45,7 +46,7 @@ def test_the_other_cifar_even_once_it_is_imported(project, tmp_path):
     archive = str(pack(write_python(tmp_path, noise("cifar100"), "cifar100"), tmp_path))
     assert identify(archive, project) == "cifar100"
     with pytest.raises(BadInput, match="is CIFAR-100, but CIFAR-10 is needed"):
-        expected("cifar10", archive, project)
+        expected(DataSource("cifar10", archive), project)
 
 
 @pytest.mark.parametrize("name", ["digits", "synthetic"])
@@ -134,7 +135,7 @@ def test_names_in_an_archive_never_reach_the_disk(project, tmp_path):
             member = tarfile.TarInfo(f"{tmp_path}/escaped/{file.name}")
             member.size = file.stat().st_size
             archive.addfile(member, io.BytesIO(file.read_bytes()))
-    assert holds(prepare("cifar10", "a.tar", project), splits)
+    assert holds(prepare(DataSource("cifar10", "a.tar"), project), splits)
     assert not (tmp_path / "escaped").exists()
 
 
@@ -219,7 +220,7 @@ def test_any_damage_gives_data_or_a_message(tmp_path_factory, layout, at, damage
     content = file.read_bytes()
     file.write_bytes(content[:at] + damage + content[at:][len(damage) :])
     try:
-        info = prepare("cifar10", ".", Project(home, home)).info
+        info = prepare(DataSource("cifar10", "."), Project(home, home)).info
     except BadInput as error:
         assert file.name in str(error)
     else:

@@ -14,6 +14,7 @@ from data.copies import holds, noise, pack, pairs, stored_bytes, write_parquet, 
 
 from windtunnel.config.errors import WindtunnelError
 from windtunnel.config.project import Project
+from windtunnel.config.resolved import DataSource
 from windtunnel.data.catalog import Shape, expected, identify, prepare
 from windtunnel.data.cifar import CIFARS
 from windtunnel.data.stored import Dataset
@@ -32,8 +33,8 @@ def shape(info):
 def test_digits_are_scikit_learns_in_a_fixed_stratified_split(project):
     from sklearn.datasets import load_digits
 
-    dataset, original = prepare("digits", None, project), load_digits()
-    assert shape(dataset.info) == expected("digits", None, project) == Shape(1437, 360, 10, 8)
+    dataset, original = prepare(DataSource("digits"), project), load_digits()
+    assert shape(dataset.info) == expected(DataSource("digits"), project) == Shape(1437, 360, 10, 8)
     images, labels = map(np.concatenate, zip(dataset.split("train"), dataset.split("test"), strict=True))
     assert images.max() == 255
     assert (images == images[..., :1]).all()
@@ -43,8 +44,8 @@ def test_digits_are_scikit_learns_in_a_fixed_stratified_split(project):
 
 
 def test_synthetic_is_fixed_noise_in_the_shape_of_cifar10(project):
-    dataset = prepare("synthetic", None, project)
-    assert shape(dataset.info) == expected("synthetic", None, project) == expected("cifar10", None, project)
+    dataset = prepare(DataSource("synthetic"), project)
+    assert shape(dataset.info) == expected(DataSource("synthetic"), project) == expected(DataSource("cifar10"), project)
     assert np.bincount(dataset.split("train")[1]).tolist() == [5000] * 10
     assert dataset.info.std == pytest.approx([0.29] * 3, abs=1e-3)
     assert dataset.info.digest.startswith("963b413dc385")  # stored trials are keyed by it
@@ -52,21 +53,22 @@ def test_synthetic_is_fixed_noise_in_the_shape_of_cifar10(project):
 
 @pytest.mark.parametrize("name", CIFARS)
 def test_expecting_cifar_downloads_nothing(project, name):
-    assert expected(name, None, project) == Shape(50_000, 10_000, len(CIFARS[name].classes), 32)
+    assert expected(DataSource(name), project) == Shape(50_000, 10_000, len(CIFARS[name].classes), 32)
     assert not project.state.exists()
 
 
 def test_later_calls_load_no_heavy_library(project, tmp_path):
     write_parquet(tmp_path / "copy", noise())
-    prepare("digits", None, project)
+    prepare(DataSource("digits"), project)
     identify("copy", project)
     script = """
 import sys
 from windtunnel.config.project import Project
+from windtunnel.config.resolved import DataSource
 from windtunnel.data.catalog import expected, identify, prepare
 project = Project.here()
-prepare("digits", None, project).split("test")
-expected(identify("copy", project), "copy", project)
+prepare(DataSource("digits"), project).split("test")
+expected(DataSource(identify("copy", project), "copy"), project)
 print(*sys.modules)
 """
     ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
@@ -77,12 +79,12 @@ print(*sys.modules)
 
 def test_a_copy_is_imported_once_and_again_when_edited(project, tmp_path, imports):
     folder = write_python(tmp_path / "copy", before := noise())
-    first = prepare(identify("copy", project), "copy", project)
-    assert prepare("cifar10", str(folder), project) == first == Dataset.open(first.folder)
+    first = prepare(DataSource(identify("copy", project), "copy"), project)
+    assert prepare(DataSource("cifar10", str(folder)), project) == first == Dataset.open(first.folder)
     assert imports() == 1
     write_python(tmp_path / "copy", after := noise(seed=1))
     os.utime(folder / "test_batch", (1, 1))  # however coarse the file system's clock
-    second = prepare("cifar10", "copy", project)
+    second = prepare(DataSource("cifar10", "copy"), project)
     assert holds(second, after)
     assert holds(first, before)  # a trial may still be reading it
     assert first.info.digest != second.info.digest
@@ -91,7 +93,7 @@ def test_a_copy_is_imported_once_and_again_when_edited(project, tmp_path, import
 def test_two_layouts_share_one_stored_copy(project, tmp_path, imports):
     folder = write_python(tmp_path, noise())
     paths = [str(folder), str(pack(folder, tmp_path))] * 2
-    assert len({prepare("cifar10", path, project) for path in paths}) == 1
+    assert len({prepare(DataSource("cifar10", path), project) for path in paths}) == 1
     assert imports() == 2
 
 
@@ -105,27 +107,27 @@ def flip_last_byte(file):
 @pytest.mark.parametrize("damage", [os.remove, lambda file: os.truncate(file, 40), flip_last_byte])
 def test_a_damaged_stored_copy_is_rebuilt(project, tmp_path, imports, file, damage):
     write_python(tmp_path, noise())
-    whole = stored_bytes(prepare("cifar10", ".", project))
+    whole = stored_bytes(prepare(DataSource("cifar10", "."), project))
     for each in list((project.state / "data").glob(file)):
         damage(each)
-    assert stored_bytes(prepare("cifar10", ".", project)) == whole
+    assert stored_bytes(prepare(DataSource("cifar10", "."), project)) == whole
     assert imports() == 2
 
 
 def test_a_copied_project_keeps_its_data(project, tmp_path, imports):
     path = str(write_python(tmp_path, splits := noise()))
-    prepare("cifar10", path, project)
+    prepare(DataSource("cifar10", path), project)
     other = Project(tmp_path / "other", tmp_path / "other")
     shutil.copytree(project.state, other.state, copy_function=shutil.copyfile)
     shutil.rmtree(project.state)
-    assert holds(prepare("cifar10", path, other), splits)
+    assert holds(prepare(DataSource("cifar10", path), other), splits)
     assert imports() == 1
 
 
 def test_four_first_calls_at_once_import_once(project, tmp_path, imports):
     write_python(tmp_path, splits := noise(train=1000))
     with ThreadPoolExecutor(4) as pool:
-        (dataset,) = set(pool.map(lambda _: prepare("cifar10", ".", project), range(4)))
+        (dataset,) = set(pool.map(lambda _: prepare(DataSource("cifar10", "."), project), range(4)))
     assert holds(dataset, splits)
     assert imports() == 1
 
@@ -138,22 +140,22 @@ def test_a_full_disk_is_a_message_and_leaves_nothing(project, tmp_path, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(np, "save", full)
         with pytest.raises(WindtunnelError, match="No space left"):
-            prepare("cifar10", ".", project)
+            prepare(DataSource("cifar10", "."), project)
     assert not list(project.state.rglob("*.npy"))
-    assert holds(prepare("cifar10", ".", project), splits)
+    assert holds(prepare(DataSource("cifar10", "."), project), splits)
 
 
 def test_what_a_killed_import_left_is_cleared(project, tmp_path):
     (draft := project.state / "data" / ".draft").mkdir(parents=True)
     (draft / "train-images.npy").write_bytes(b"half")
     write_python(tmp_path, splits := noise())
-    assert holds(prepare("cifar10", ".", project), splits)
+    assert holds(prepare(DataSource("cifar10", "."), project), splits)
     assert not draft.exists()
 
 
 def test_data_deleted_under_a_reader_is_a_message(project, tmp_path):
     write_python(tmp_path, noise())
-    dataset = prepare("cifar10", ".", project)
+    dataset = prepare(DataSource("cifar10", "."), project)
     shutil.rmtree(dataset.folder)
     for read in (lambda: dataset.split("test"), lambda: Dataset.open(dataset.folder)):
         with pytest.raises(WindtunnelError, match="Run again"):

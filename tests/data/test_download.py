@@ -15,6 +15,7 @@ import pytest
 from data.copies import holds, noise, pack, python2_dumps, write_parquet, write_python
 
 from windtunnel.config.errors import BadInput, WindtunnelError
+from windtunnel.config.resolved import DataSource
 from windtunnel.data import transfer
 from windtunnel.data.catalog import prepare
 from windtunnel.data.cifar import CIFARS
@@ -104,8 +105,8 @@ def sources(server):
 @pytest.mark.parametrize("name", CIFARS)
 def test_it_is_downloaded_once_with_plain_progress(server, project, caplog, capsys, name):
     caplog.set_level(logging.INFO, "windtunnel")
-    assert holds(prepare(name, None, project), noise(name))
-    assert prepare(name, None, project).info.name == name
+    assert holds(prepare(DataSource(name), project), noise(name))
+    assert prepare(DataSource(name), project).info.name == name
     assert sources(server) == ["authors"]
     assert 1 <= caplog.text.count(" MB") <= 4
     assert "\x1b" not in "".join(capsys.readouterr())
@@ -115,14 +116,14 @@ def test_it_is_downloaded_once_with_plain_progress(server, project, caplog, caps
 def test_a_servers_quirks_are_no_fault(server, misbehave, project, caplog, quirk):
     caplog.set_level(logging.INFO, "windtunnel")
     misbehave("authors", quirk)
-    assert holds(prepare("cifar10", None, project), noise())
+    assert holds(prepare(DataSource("cifar10"), project), noise())
     assert "Trying" not in caplog.text
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_retried(server, misbehave, project, fault):
     misbehave("authors", fault)
-    assert holds(prepare("cifar10", None, project), noise())
+    assert holds(prepare(DataSource("cifar10"), project), noise())
     assert set(sources(server)) == {"authors"}
     assert len(server.asked) > 1
 
@@ -130,14 +131,14 @@ def test_a_fault_is_retried(server, misbehave, project, fault):
 @pytest.mark.parametrize("then", [None, "no_resume"])
 def test_a_cut_download_resumes_where_it_can(server, misbehave, project, then):
     misbehave("authors", "cut", then)
-    assert holds(prepare("cifar10", None, project), noise())
+    assert holds(prepare(DataSource("cifar10"), project), noise())
     assert server.asked == [("authors", 0), ("authors", 5000)]
 
 
 def test_cuts_do_not_count_while_it_gets_on(server, misbehave, project, monkeypatch):
     monkeypatch.setattr(transfer, "GOOD_WAY", 5000)
     misbehave("authors", *["cut"] * 6)
-    assert holds(prepare("cifar10", None, project), noise())
+    assert holds(prepare(DataSource("cifar10"), project), noise())
     assert sources(server) == ["authors"] * 7
 
 
@@ -147,7 +148,7 @@ def test_cuts_do_not_count_while_it_gets_on(server, misbehave, project, monkeypa
 )
 def test_a_lasting_fault_leads_to_the_second_source(server, misbehave, project, name, fault, tries):
     misbehave("authors", *[fault] * 9)
-    assert holds(prepare(name, None, project), noise(name))
+    assert holds(prepare(DataSource(name), project), noise(name))
     assert sources(server) == ["authors"] * tries + ["hub"] * 2
 
 
@@ -155,23 +156,23 @@ def test_when_both_fail_the_message_names_data_path_and_nothing_is_kept(server, 
     misbehave("authors", *["page"] * 3)
     misbehave("hub", None, *["cut"] * 3)
     with pytest.raises(WindtunnelError, match=r"(?s)a web page.*was cut.*data\.path") as raised:
-        prepare("cifar10", None, project)
+        prepare(DataSource("cifar10"), project)
     assert raised.value.exit_status == 1
     assert not [file for file in project.state.rglob("*") if file.is_file() and file.name != ".lock"]
-    assert holds(prepare("cifar10", None, project), noise())
+    assert holds(prepare(DataSource("cifar10"), project), noise())
 
 
 def test_an_endless_file_is_given_up(server, project, monkeypatch):
     monkeypatch.setattr(transfer, "LARGEST", 1000)
     with pytest.raises(WindtunnelError, match="far larger"):
-        prepare("cifar10", None, project)
+        prepare(DataSource("cifar10"), project)
 
 
 def test_an_unreachable_host_is_not_retried_and_its_password_not_shown(offline, project, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "windtunnel")
     monkeypatch.setenv("HF_ENDPOINT", offline.replace("//", "//me:secret@"))
     with pytest.raises(WindtunnelError, match=r"(?s)could not be reached.*could not be reached") as raised:
-        prepare("cifar10", None, project)
+        prepare(DataSource("cifar10"), project)
     assert "Trying again" not in caplog.text
     assert "secret" not in caplog.text + str(raised.value)
 
@@ -188,7 +189,7 @@ def test_an_unreachable_host_is_not_retried_and_its_password_not_shown(offline, 
 def test_a_bad_variable_is_named(project, monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     with pytest.raises(BadInput, match=variable):
-        prepare("cifar10", None, project)
+        prepare(DataSource("cifar10"), project)
 
 
 def test_a_terminal_gets_a_bar_with_the_time_remaining(server):

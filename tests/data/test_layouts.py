@@ -25,6 +25,7 @@ from hypothesis import strategies as st
 
 from windtunnel.config.errors import BadInput
 from windtunnel.config.project import Project
+from windtunnel.config.resolved import DataSource
 from windtunnel.data.catalog import Shape, expected, identify, prepare
 from windtunnel.data.cifar import CIFARS
 
@@ -36,7 +37,7 @@ LAYOUTS = pytest.mark.parametrize("layout", WRITERS)
 def fresh(tmp_path):
     """Imports a path into a new project each time."""
     homes = (tmp_path / f".project{n}" for n in count())
-    return lambda name, path: prepare(name, str(path), Project(home := next(homes), home))
+    return lambda name, path: prepare(DataSource(name, str(path)), Project(home := next(homes), home))
 
 
 @pytest.mark.parametrize(("name", "sheets"), [("cifar10", "cifar10"), ("cifar100", "cifar100-slice")])
@@ -62,11 +63,11 @@ def test_real_images_match_their_picture_files(real_cifar, fresh):
 
 def test_all_of_cifar10_has_the_published_digests_and_moments(real_cifar, project, caplog):
     path = str(real_cifar(layout="binary", train=50_000, test=10_000))
-    info = prepare("cifar10", path, project).info
+    info = prepare(DataSource("cifar10", path), project).info
     assert {"train": info.train_digest, "test": info.test_digest} == CIFARS["cifar10"].digests
     assert info.mean == pytest.approx((0.4914, 0.4822, 0.4465), abs=1e-4)
     assert info.std == pytest.approx((0.2470, 0.2435, 0.2616), abs=1e-4)
-    assert expected("cifar10", path, project) == expected("cifar10", None, project)
+    assert expected(DataSource("cifar10", path), project) == expected(DataSource("cifar10"), project)
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
@@ -93,7 +94,7 @@ def test_neither_order_nor_numbering_nor_layout_matters(tmp_path_factory, name, 
     mixed = {s: (x[orders[s]], numbering[y[orders[s]]]) for s, (x, y) in splits.items()}
     WRITERS[layout](home / "mixed", mixed, name, [classes[i] for i in np.argsort(numbering)])
     write_python(home / "plain", splits, name)
-    plain, other = (prepare(name, ".", Project(home / each, home / each)) for each in ("plain", "mixed"))
+    plain, other = (prepare(DataSource(name, "."), Project(home / each, home / each)) for each in ("plain", "mixed"))
     assert holds(plain, splits)
     assert stored_bytes(other) == stored_bytes(plain)
 
@@ -106,7 +107,7 @@ def test_archives_are_read_and_not_extracted(project, tmp_path, name, layout, ki
     archive = pack(WRITERS[layout](tmp_path / "loose", splits, name), tmp_path / "packed", kind)
     renamed = archive.rename(archive.with_name("my data (1)"))
     assert identify(str(renamed), project) == name
-    assert holds(prepare(name, str(renamed), project), splits)
+    assert holds(prepare(DataSource(name, str(renamed)), project), splits)
     assert list(renamed.parent.iterdir()) == [renamed]
 
 
@@ -172,12 +173,12 @@ def test_a_torchvision_root_with_archives_folders_and_both_data_sets(project, tm
     (root / "holiday.zip").write_bytes(b"PK")
     assert identify("data", project) == "cifar10"
     pack(write_python(tmp_path / "loose", hundred, "cifar100"), root)
-    assert holds(prepare("cifar10", "data", project), ten)
-    assert holds(prepare("cifar100", "data", project), hundred)
+    assert holds(prepare(DataSource("cifar10", "data"), project), ten)
+    assert holds(prepare(DataSource("cifar100", "data"), project), hundred)
     with pytest.raises(BadInput, match=r"both CIFAR-10 and CIFAR-100\. Set data\.name"):
         identify("data", project)
     (folder / "data_batch_4").unlink()  # an interrupted unpacking: the archive still has it all
-    assert holds(prepare("cifar10", "data", project), ten)
+    assert holds(prepare(DataSource("cifar10", "data"), project), ten)
 
 
 def test_a_hugging_face_cache_of_linked_shards(fresh, tmp_path):
@@ -202,21 +203,21 @@ def test_parquet_in_a_folder_for_each_split(fresh, tmp_path):
 def test_a_queued_experiment_finds_the_copy_and_the_state_at_home(tmp_path):
     write_python(tmp_path / "home" / "copy", splits := noise("cifar100"), "cifar100")
     queued = Project(tmp_path / "temporary", tmp_path / "home")
-    dataset = prepare("cifar100", "copy", queued)
+    dataset = prepare(DataSource("cifar100", "copy"), queued)
     assert pairs(*dataset.split("test")) == pairs(*splits["test"])
     assert dataset.folder.is_relative_to(tmp_path / "home" / ".windtunnel" / "data")
-    assert expected("cifar100", "copy", queued) == Shape(20, 10, 100, 32)
+    assert expected(DataSource("cifar100", "copy"), queued) == Shape(20, 10, 100, 32)
 
 
 def test_a_slice_is_said_to_be_one_once(project, tmp_path, caplog):
     write_python(tmp_path, noise())
     for _ in range(2):
-        prepare("cifar10", ".", project)
+        prepare(DataSource("cifar10", "."), project)
     assert caplog.text.count("slice of CIFAR-10: 20 of 50,000 training images and 10 of 10,000") == 1
 
 
 def test_a_whole_split_of_other_images_is_a_warning(project, tmp_path, caplog):
     write_binary(tmp_path, noise(test=10_000))
-    prepare("cifar10", ".", project)
+    prepare(DataSource("cifar10", "."), project)
     assert "The test split of this copy differs from CIFAR-10" in caplog.text
     assert "The train split" not in caplog.text

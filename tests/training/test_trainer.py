@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 from torch.nn import functional
 
+from windtunnel.config.resolved import ModelConfig
 from windtunnel.models.build import build_model
 from windtunnel.training.graph import host_state
 from windtunnel.training.schedule import learning_rates
@@ -112,7 +113,7 @@ def test_fp16_clips_the_unscaled_gradient(harness):
 @pytest.mark.parametrize("amp", ["off", "bf16"])
 def test_saved_weights_give_the_reported_scores_in_plain_pytorch(harness, amp):
     run = harness.train({"train.amp": amp, "train.channels_last": True, "train.epochs": 3}, "tiny")
-    model, (images, labels) = build_model("tiny", 10), normalised(harness, "test")
+    model, (images, labels) = build_model(ModelConfig(name="tiny"), 10, 8), normalised(harness, "test")
     model.load_state_dict(run.weights)
     scores = model.eval()(images)
     assert run.outcome.accuracy == (scores.argmax(1) == labels).sum().item() / 360

@@ -15,9 +15,10 @@ from windtunnel.config.files import write_atomically
 from windtunnel.config.load import load_params
 from windtunnel.config.project import Project
 from windtunnel.data.catalog import prepare
+from windtunnel.data.choose import resolve_data
 from windtunnel.measure.probe import probe
+from windtunnel.models.choose import expectations
 from windtunnel.study.planner import SINGLE, applying_to_file, make_plan
-from windtunnel.study.resolve import resolve_data
 from windtunnel.study.store import Store
 from windtunnel.training.job import WEIGHTS
 
@@ -78,8 +79,9 @@ def data(
 ) -> None:
     """Download or import the data, check it and describe it."""
     project = Project.here()
-    config = resolve_data(load_params(project, overrides or ()).data, probe(), project)
-    info = prepare(config.name, config.path, project).info
+    params, machine = load_params(project, overrides or ()), probe()
+    config = resolve_data(params.data, machine, project, expectations(params.model, bool(machine.gpus), project))
+    info = prepare(config.source, project).info
     if as_json:
         print(json.dumps(info.model_dump(), indent=1))
     else:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from windtunnel.config.errors import WindtunnelError
 from windtunnel.config.project import Project
-from windtunnel.config.resolved import DataName
+from windtunnel.config.resolved import DataSource
 from windtunnel.data.catalog import prepare
 from windtunnel.data.stored import DatasetInfo
 from windtunnel.study.plan import Plan
@@ -19,16 +19,16 @@ from windtunnel.study.store import Store
 from windtunnel.training.job import TRACE
 
 log = logging.getLogger(__name__)
-Wanted = list[tuple[DataName, str | None, str | None]]  # a name, a path, and the digest of the copy there
+Wanted = list[tuple[DataSource, str | None]]  # with the digest of the copy at its path
 
 
 def wanted_data(plan: Plan) -> Wanted:
-    sources = {(variant.config.data.name, variant.config.data.path) for variant in plan.variants}
-    return [(name, path, plan.copies.get(path or "")) for name, path in sorted(sources, key=str)]
+    sources = {variant.config.data.source for variant in plan.variants}
+    return [(source, plan.copies.get(source.path or "")) for source in sorted(sources, key=str)]
 
 
 def download(wanted: Wanted, project: Project) -> list[DatasetInfo]:
-    infos = [prepare(name, path, project).info for name, path, _ in wanted]
+    infos = [prepare(source, project).info for source, _ in wanted]
     for info in infos:
         log.info("Data %s: %s training and %s test images.", info.name, f"{info.train:,}", f"{info.test:,}")
     return infos

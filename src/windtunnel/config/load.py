@@ -2,6 +2,8 @@
 
 import codecs
 from collections.abc import Iterable, Mapping
+from functools import reduce
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +16,35 @@ from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEv
 from windtunnel.config.errors import BadInput, suggest
 from windtunnel.config.params import Params
 from windtunnel.config.project import Project
-from windtunnel.config.resolved import flatten, spell
+from windtunnel.config.resolved import ARGUMENTS, Config, flatten, spell
 
 MOST_BYTES, MOST_DEPTH, MOST_VALUES = 2**18, 20, 100_000
-_TEXT_KEYS = ("study", "data.path", "model.name", "measure.fresh")
+_TEXT_KEYS = ("study", "data.path", "model.name", "model.weights", "measure.fresh", "launch.slurm.time")
 
 
 def _fields(model: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
     fields: dict[str, FieldInfo] = {}
     for name, field in model.model_fields.items():
-        if isinstance(field.default, BaseModel):
-            fields |= _fields(type(field.default), f"{prefix}{name}.")
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            fields |= _fields(field.annotation, f"{prefix}{name}.")
         else:
             fields[prefix + name] = field
     return fields
 
 
 FIELDS = _fields(Params)
-SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
+SECTIONS = {key.rpartition(".")[0] for key in FIELDS if "." in key}
+CONFIG_KEYS = FIELDS.keys() & _fields(Config).keys()  # a variant may set these; the others hold for the whole run
 
 
 def load_params(project: Project, overrides: Iterable[str] = ()) -> Params:
     """The defaults, then params.yaml if there is one, then each KEY=VALUE."""
     path = project.folder / "params.yaml"
     stored = known_keys(read_mapping(path), "params.yaml") if path.exists() else {}
-    given = known_keys(dict(map(_parse_override, overrides)), "-S")
+    typed = dict(map(_parse_override, overrides))
+    given = known_keys(typed, "-S")
+    if ARGUMENTS in given and ARGUMENTS not in typed and isinstance(stored.get(ARGUMENTS), dict):
+        given[ARGUMENTS] = stored[ARGUMENTS] | given[ARGUMENTS]  # -S model.args.NAME keeps the file's others
     try:
         return make_params(stored | given)
     except BadInput as error:
@@ -51,13 +57,13 @@ def make_params(values: Mapping[str, Any], where: str = "") -> Params:
     """From known dotted keys. `where` opens the message about a wrong value."""
     nested: dict[str, Any] = {}
     for key, value in values.items():
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
+        *sections, name = key.split(".")
+        reduce(lambda outer, section: outer.setdefault(section, {}), sections, nested)[name] = value
     try:
         return Params.model_validate(nested)
     except ValidationError as error:
-        places = (".".join(map(str, problem["loc"][:2])) for problem in error.errors())
-        keys = dict.fromkeys(place if place in FIELDS else place.partition(".")[0] for place in places)
+        places = (accumulate(map(str, problem["loc"]), "{}.{}".format) for problem in error.errors())
+        keys = dict.fromkeys(key for place in places for key in place if key in FIELDS)
         raise BadInput("\n".join(where + _wrong_value(key, values[key]) for key in keys)) from None
 
 
@@ -73,6 +79,8 @@ def known_keys(values: Mapping[Any, Any], where: str) -> dict[str, Any]:
             inner = known_keys({f"{key}.{name}": item for name, item in (value or {}).items()}, where)
         elif key in FIELDS:
             inner = {key: value}
+        elif str(key).startswith(f"{ARGUMENTS}.") and isinstance(flat.get(ARGUMENTS, {}), dict):
+            inner = {ARGUMENTS: flat.pop(ARGUMENTS, {}) | {key.removeprefix(f"{ARGUMENTS}."): value}}
         else:
             raise BadInput(f"{where}: {_unknown_key(str(key))}")
         if twice := flat.keys() & inner.keys():

@@ -66,6 +66,10 @@ class Observed(Frozen):
     skipped_steps: int  # by fp16's loss scaler
     step_downs: tuple[StepDown, ...] = ()
     amp: AmpDiagnostics | None = None
+    nodes: int = 1  # `processes` counts those of all nodes
+    data_parallel: int = 0  # the GPUs that nn.DataParallel used
+    recomputed_blocks: int = 0  # modules whose activations are computed again in the backward pass
+    offloaded_bytes: int = 0  # of activations, moved to the host in one pass
 
 
 class Kernel(Frozen):
@@ -98,3 +102,6 @@ class StepProfile(Frozen):
     top_kernels: tuple[Kernel, ...]  # operators, on a CPU
     images_per_second: float
     ceiling_images_per_second: float  # the same step on one batch that already lies on the device
+    # The most memory that one kind of operator allocated in a step. This is traffic: the peaks are above.
+    operator_cpu_bytes: int | None = None
+    operator_gpu_bytes: int | None = None

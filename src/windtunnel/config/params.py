@@ -2,9 +2,22 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
-from windtunnel.config.resolved import Amp, Augmentation, DataName, Frozen, OptimizerName, ScheduleName
+from windtunnel.config.resolved import (
+    NO_ARGUMENTS,
+    Activations,
+    Amp,
+    Arguments,
+    Augmentation,
+    DataName,
+    Frozen,
+    OptimizerName,
+    Padding,
+    Resize,
+    ScheduleName,
+    Stem,
+)
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -33,6 +46,16 @@ def _label(value: Any) -> Any:
     return value if isinstance(value, list | dict) else str(value)
 
 
+def _three(value: Any) -> Any:
+    return (value,) * 3 if isinstance(value, int | float) else value
+
+
+def _keywords(arguments: dict[str, Any]) -> dict[str, Any]:
+    if not all(map(str.isidentifier, arguments)):
+        raise ValueError("keywords are needed")
+    return arguments
+
+
 Auto = Literal["auto"]
 Number = BeforeValidator(_not_a_flag)
 Count = Annotated[int, Field(ge=1), Number]
@@ -41,6 +64,8 @@ Positive = Annotated[float, Field(gt=0), Number]
 NotNegative = Annotated[float, Field(ge=0), Number]
 Share = Annotated[float, Field(gt=0, le=1), Number]
 BelowOne = Annotated[float, Field(ge=0, lt=1), Number]
+Level = Annotated[float, Field(ge=0, le=1), Number]
+Text = Annotated[str, Field(min_length=1)]
 Switch = Annotated[bool | Auto, Field(description="true, false or auto")]
 Flag = Annotated[bool, Field(description="true or false")]
 COUNT = "a whole number from 1"
@@ -55,21 +80,43 @@ class BaselineParams(Section):
 
 
 class DataParams(Section):
-    name: DataName | Auto = Field(default="auto", description="auto, cifar10, cifar100, digits or synthetic")
+    name: DataName | Auto = Field(default="auto", description="auto, cifar10, cifar100, digits, synthetic or folder")
     path: str | None = Field(default=None, min_length=1, description="a file or folder, or null")
     fraction: Share = Field(default=1.0, description="a number above 0, up to 1")
     holdout: BelowOne = Field(default=0.0, description="a number from 0 to below 1")
-    image_size: Annotated[Count, Field(le=4096)] | None = Field(
-        default=None, description="a side in pixels from 1 to 4096, or null"
+    image_size: Annotated[Count, Field(le=4096)] | Auto | None = Field(
+        default=None, description="a side in pixels from 1 to 4096, auto or null"
     )
     augment: Annotated[tuple[Augmentation, ...] | Auto, BeforeValidator(_augment)] = Field(
-        default="auto", description="auto, none, or a list of shift and flip"
+        default="auto", description="auto, none, or a list of shift, flip, vertical_flip and crop"
     )
+    shift_pixels: Annotated[Count, Field(le=1024)] | Auto = Field(
+        default="auto", description="a whole number from 1 to 1024, or auto"
+    )
+    padding: Padding = Field(default="black", description="black or reflect")
+    crop_area: Share = Field(default=0.35, description="a fraction above 0, up to 1")
+    mean: Annotated[tuple[Level, Level, Level] | Auto, BeforeValidator(_three)] = Field(
+        default="auto", description="one or three numbers from 0 to 1, or auto"
+    )
+    std: Annotated[tuple[Share, Share, Share] | Auto, BeforeValidator(_three)] = Field(
+        default="auto", description="one or three numbers above 0, up to 1, or auto"
+    )
+    resize: Resize = Field(default="crop", description="crop, squash or pad")
+    test_share: Annotated[Share, Field(lt=1)] = Field(default=0.2, description="a fraction above 0 and below 1")
+    split_seed: Annotated[Whole, Field(lt=2**32)] = Field(default=0, description="a whole number from 0 to 2^32 - 1")
+    stream: Switch = "auto"
 
 
 class ModelParams(Section):
-    name: str = Field(default="auto", description="auto, resnet18, tiny or file.py:function")
+    name: str = Field(default="auto", description="auto, tiny, a torchvision or timm name, or file.py:function")
     pretrained: Flag = False
+    weights: Text | None = Field(default=None, description="a file, or null")
+    stem: Stem | Auto = Field(default="auto", description="auto, original or small")
+    dropout: BelowOne | None = Field(default=None, description="a number from 0 to below 1, or null")
+    freeze: Flag = False
+    args: Annotated[Arguments, AfterValidator(_keywords), BeforeValidator(lambda given: given or {})] = Field(
+        default=NO_ARGUMENTS, description="keywords with their values, as in {width_mult: 0.5}"
+    )
 
 
 class TrainParams(Section):
@@ -91,7 +138,7 @@ class TrainParams(Section):
     compile: Switch = "auto"
     compile_cache: Literal["cold", "warm"] = Field(default="cold", description="cold or warm")
     cuda_graph: Switch = "auto"
-    activations: Literal["keep"] = Field(default="keep", description="keep")
+    activations: Activations = Field(default="keep", description="keep, recompute or offload")
     deterministic: Flag = False
 
 
@@ -101,15 +148,35 @@ class OptimParams(Section):
     momentum: BelowOne = Field(default=0.9, description="a number from 0 to below 1")
     nesterov: Flag = True
     weight_decay: NotNegative = Field(default=5e-4, description="a number from 0")
-    schedule: ScheduleName = Field(default="one_cycle", description="one_cycle, cosine or constant")
+    schedule: ScheduleName = Field(default="one_cycle", description="one_cycle, cosine, constant or exponential")
+    decay: Share = Field(default=0.975, description="a factor above 0, up to 1")
+    warmup_epochs: NotNegative = Field(default=0.0, description="a number from 0")
+    label_smoothing: BelowOne = Field(default=0.0, description="a number from 0 to below 1")
     clip: Positive | None = Field(default=None, description="a gradient norm above 0, or null")
+
+
+class SlurmParams(Section):
+    partition: Text | None = Field(default=None, description="a partition's name, or null")
+    account: Text | None = Field(default=None, description="an account's name, or null")
+    gpus: Annotated[Whole, Field(le=64)] | Text = Field(default=1, description="a number, or type:number as in a100:4")
+    cpus: Annotated[Count, Field(le=1024)] | Auto = Field(default="auto", description="1 to 1024, or auto")
+    memory: Text | None = Field(default=None, description="a size as Slurm takes it, as in 64G, or null")
+    time: Text = Field(default="04:00:00", description="minutes, or a time as Slurm takes it, as in 04:00:00")
+    setup: Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v or ())] = Field(
+        default=(), description="a list of shell lines"
+    )
 
 
 class LaunchParams(Section):
     processes: Annotated[Count, Field(le=64)] | Auto = Field(
         default="auto", description="a whole number from 1 to 64, or auto"
     )
-    nodes: Annotated[Count, Field(le=1)] = Field(default=1, description="1: trials run on one machine")
+    nodes: Annotated[Count, Field(le=256)] = Field(default=1, description="a whole number from 1 to 256")
+    data_parallel: Annotated[Whole, Field(le=64)] = Field(default=0, description="a whole number from 0 to 64")
+    address: Text | None = Field(default=None, description="a host's name or address, or null")
+    checkpoint_seconds: NotNegative | Auto | None = Field(default="auto", description="a number from 0, auto or null")
+    hang_seconds: Positive = Field(default=900.0, description="a number above 0")
+    slurm: SlurmParams = SlurmParams()
 
 
 class MeasureParams(Section):
@@ -117,6 +184,7 @@ class MeasureParams(Section):
     budget_minutes: Positive = Field(default=30.0, description="a number above 0")
     warm_up: Flag = True
     profile: Flag = True
+    timing_only: Flag = False
 
 
 class VerdictParams(Section):
@@ -126,8 +194,13 @@ class VerdictParams(Section):
     price_per_gpu_hour: NotNegative | None = Field(default=None, description="a number from 0, or null")
 
 
+class TrackingParams(Section):
+    log_model: Flag = True
+
+
 class Params(Section):
     study: str = Field(default="speedups", description="a name in studies/ or a path")
+    scale: Literal["brief", "full"] = Field(default="brief", description="brief or full")
     repeats: Annotated[Count, Field(le=1000)] | Auto = Field(
         default=3, description="a whole number from 1 to 1000, or auto"
     )
@@ -140,3 +213,4 @@ class Params(Section):
     launch: LaunchParams = LaunchParams()
     measure: MeasureParams = MeasureParams()
     verdict: VerdictParams = VerdictParams()
+    tracking: TrackingParams = TrackingParams()

@@ -3,19 +3,55 @@
 Stored trials hold these, so a field added later needs a default that means "as before".
 """
 
-from typing import Any, Literal
+import json
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue
 
 Amp = Literal["off", "fp32", "tf32", "fp16", "bf16"]
-Augmentation = Literal["shift", "flip"]
-DataName = Literal["cifar10", "cifar100", "digits", "synthetic"]
+Activations = Literal["keep", "recompute", "offload"]
+Augmentation = Literal["shift", "flip", "vertical_flip", "crop"]
+Channels = tuple[float, float, float]
+DataName = Literal["cifar10", "cifar100", "digits", "synthetic", "folder"]
 OptimizerName = Literal["sgd", "adam", "adamw"]
-ScheduleName = Literal["one_cycle", "cosine", "constant"]
+ScheduleName = Literal["one_cycle", "cosine", "constant", "exponential"]
+Padding = Literal["black", "reflect"]
+Resize = Literal["crop", "squash", "pad"]
+Stem = Literal["original", "small"]
+ARGUMENTS = "model.args"  # the one key whose value is a mapping
+
+
+class _Hashable(dict[str, JsonValue]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self))
+
+
+Arguments = Annotated[dict[str, JsonValue], AfterValidator(lambda given: _Hashable(sorted(given.items())))]
+NO_ARGUMENTS: dict[str, JsonValue] = _Hashable()
 
 
 class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class DataSource(NamedTuple):
+    """What decides a stored data set. All but the first two are for image folders."""
+
+    name: DataName
+    path: str | None = None
+    size: int | None = None
+    resize: Resize = "crop"
+    test_share: float = 0.2
+    split_seed: int = 0
+    stream: bool = False
+
+
+class Expectations(Frozen):
+    """The images that a model or its pretrained weights were made for. None: it has no wish."""
+
+    size: int | None = None
+    mean: Channels | None = None
+    std: Channels | None = None
 
 
 class DataConfig(Frozen):
@@ -25,11 +61,32 @@ class DataConfig(Frozen):
     holdout: float
     image_size: int | None
     augment: tuple[Augmentation, ...]
+    shift_pixels: int | None = None  # None: an eighth of the side
+    padding: Padding = "black"
+    crop_area: float = 0.35
+    mean: Channels | None = None  # None: the training split's own
+    std: Channels | None = None
+    resize: Resize = "crop"
+    test_share: float = 0.2
+    split_seed: int = 0
+    stream: bool = False
+
+    @property
+    def source(self) -> DataSource:
+        if self.name != "folder":
+            return DataSource(self.name, self.path)
+        read = self.image_size, self.resize, self.test_share, self.split_seed, self.stream
+        return DataSource(self.name, self.path, *read)
 
 
 class ModelConfig(Frozen):
     name: str
-    pretrained: bool
+    pretrained: bool = False
+    weights: str | None = None
+    stem: Stem = "original"
+    dropout: float | None = None
+    freeze: bool = False
+    args: Arguments = NO_ARGUMENTS
 
 
 class TrainConfig(Frozen):
@@ -47,7 +104,7 @@ class TrainConfig(Frozen):
     compile: bool
     compile_cache: Literal["cold", "warm"]
     cuda_graph: bool
-    activations: Literal["keep"]
+    activations: Activations
     deterministic: bool
 
 
@@ -59,12 +116,25 @@ class OptimConfig(Frozen):
     weight_decay: float
     schedule: ScheduleName
     clip: float | None
+    decay: float = 0.975
+    warmup_epochs: float = 0.0
+    label_smoothing: float = 0.0
 
 
 class LaunchConfig(Frozen):
     device: Literal["cpu", "cuda"]
-    processes: int
+    processes: int  # on each node
     nodes: int
+    data_parallel: int = 0  # the GPUs that nn.DataParallel spreads the one process over; 0 is off
+
+    @property
+    def ranks(self) -> int:
+        return self.processes * self.nodes
+
+    @property
+    def devices(self) -> int:
+        """On each node."""
+        return self.data_parallel or self.processes
 
 
 class Config(Frozen):
@@ -77,19 +147,19 @@ class Config(Frozen):
     @property
     def process_batch(self) -> int:
         """Samples in one forward pass of one process."""
-        split = self.launch.processes if self.train.batch_scope == "total" else 1
+        split = self.launch.ranks if self.train.batch_scope == "total" else 1
         return self.train.batch_size // split
 
     @property
     def effective_batch(self) -> int:
-        return self.process_batch * self.train.accumulation * self.launch.processes
+        return self.process_batch * self.train.accumulation * self.launch.ranks
 
 
 def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys, the form that `-S` takes."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and f"{prefix}{key}" != ARGUMENTS:
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value
@@ -98,8 +168,15 @@ def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def spell(value: Any) -> str:
     """A value as it is typed in params.yaml or after `-S KEY=`."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {_spell_argument(item)}' for key, item in value.items())}}}"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(spell, value))}]"
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     return str(value)
+
+
+def _spell_argument(value: Any) -> str:
+    """Quoted, since no schema says which of a model's arguments are text."""
+    return spell(value) if isinstance(value, dict) else json.dumps(value, ensure_ascii=False)

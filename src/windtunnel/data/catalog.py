@@ -7,7 +7,7 @@ from pathlib import Path
 
 from windtunnel.config.errors import BadInput
 from windtunnel.config.project import Project
-from windtunnel.config.resolved import DataName
+from windtunnel.config.resolved import DataName, DataSource
 from windtunnel.data import builtin
 from windtunnel.data.cache import Cache
 from windtunnel.data.canonical import Source
@@ -35,8 +35,9 @@ NOMINAL: dict[DataName, Shape] = {
 }
 
 
-def prepare(name: DataName, path: str | None, project: Project) -> Dataset:
+def prepare(source: DataSource, project: Project) -> Dataset:
     """The stored data set. Only the first call does any work."""
+    name, path = source.name, source.path
     if path is None:
         stored = _cache(project)
         dataset = stored.get(name) or stored.build(name, lambda: _obtain(name), alias=str)
@@ -51,11 +52,11 @@ def prepare(name: DataName, path: str | None, project: Project) -> Dataset:
     return dataset
 
 
-def expected(name: DataName, path: str | None, project: Project) -> Shape:
+def expected(source: DataSource, project: Project) -> Shape:
     """The shape that `prepare` will give, without a download."""
-    if path is None:
-        return NOMINAL[name]
-    info = prepare(name, path, project).info
+    if source.path is None:
+        return NOMINAL[source.name]
+    info = prepare(source, project).info
     return Shape(info.train, info.test, len(info.classes), info.size)
 
 

@@ -8,12 +8,14 @@ from pathlib import Path
 from torch import nn
 
 from windtunnel.config.errors import BadInput, suggest
+from windtunnel.config.resolved import ModelConfig
 from windtunnel.models import builtin
 from windtunnel.models.names import BUILT_IN
 
 
-def build_model(name: str, num_classes: int) -> nn.Module:
-    """`name` is resnet18, tiny or file.py:function."""
+def build_model(config: ModelConfig, num_classes: int, size: int) -> nn.Module:
+    """`config` is located, and `size` is an image's side."""
+    name = config.name
     model = (getattr(builtin, name) if name in BUILT_IN else _load_function(name))(num_classes)
     if not isinstance(model, nn.Module):
         raise BadInput(f"it returned {type(model).__name__}; it must return a torch.nn.Module")

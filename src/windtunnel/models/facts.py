@@ -13,7 +13,7 @@ from windtunnel.config.environment import child_environment
 from windtunnel.config.errors import BadInput
 from windtunnel.config.files import write_atomically
 from windtunnel.config.project import Project
-from windtunnel.config.resolved import Frozen
+from windtunnel.config.resolved import Frozen, ModelConfig
 from windtunnel.models.names import locate
 
 
@@ -30,9 +30,9 @@ def file_digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
 
 
-def model_facts(name: str, classes: int, size: int, project: Project, version: str) -> ModelFacts:
+def model_facts(config: ModelConfig, classes: int, size: int, project: Project, version: str) -> ModelFacts:
     """Builds the model and runs it once, unless that was done with the same files and `version` of the code."""
-    arguments = [locate(name, project), str(classes), str(size)]
+    arguments = [locate(config, project).name, str(classes), str(size)]
     key = hashlib.sha256(json.dumps([arguments, version]).encode()).hexdigest()[:20]
     cached = project.state / "cache" / "models" / f"{key}.json"
     try:
@@ -41,7 +41,7 @@ def model_facts(name: str, classes: int, size: int, project: Project, version: s
             return facts
     except (OSError, ValidationError):
         pass  # not cached, or by another release
-    facts = _inspect(name, arguments, project)
+    facts = _inspect(config.name, arguments, project)
     write_atomically(cached, facts.model_dump_json())
     return facts
 

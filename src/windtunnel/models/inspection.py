@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from windtunnel.config.errors import BadInput
+from windtunnel.config.resolved import ModelConfig
 from windtunnel.models.build import build_model
 from windtunnel.models.facts import ModelFacts, file_digest
 
@@ -30,7 +31,7 @@ def inspect_model(name: str, classes: int, size: int) -> ModelFacts:
 
 
 def _inspect_on(device: str, name: str, classes: int, size: int) -> ModelFacts:
-    model = build_model(name, classes).to(device)
+    model = build_model(ModelConfig(name=name), classes, size).to(device)
     images = torch.randn(2, 3, size, size, device=device)
     scores = model(images)
     if not isinstance(scores, Tensor):

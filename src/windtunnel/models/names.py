@@ -2,12 +2,17 @@
 
 from windtunnel.config.errors import BadInput, suggest
 from windtunnel.config.project import Project
+from windtunnel.config.resolved import ModelConfig
 
 BUILT_IN = ("resnet18", "tiny")
 
 
-def locate(name: str, project: Project) -> str:
-    """The name as `build_model` takes it: a built-in one, or file.py:function with an absolute path."""
+def locate(config: ModelConfig, project: Project) -> ModelConfig:
+    """The config as `build_model` takes it: with absolute paths, to files that are on this machine."""
+    return config.model_copy(update={"name": _located_name(config.name, project)})
+
+
+def _located_name(name: str, project: Project) -> str:
     if name in BUILT_IN:
         return name
     file, _, function = name.rpartition(":")

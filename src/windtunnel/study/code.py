@@ -6,19 +6,20 @@ import json
 from windtunnel.config.environment import PACKAGE
 from windtunnel.config.machine import Machine
 from windtunnel.config.project import Project
+from windtunnel.config.resolved import ModelConfig
 from windtunnel.models.facts import ModelFacts, model_facts
 
 _TRAINING_CODE = (
     "training/*.py",
     "models/*.py",
     "measure/*.py",
-    *(f"data/{name}.py" for name in ("augment", "feeds", "order", "subset")),
-    *(f"study/{name}.py" for name in ("assemble", "launch")),
+    *(f"data/{name}.py" for name in ("augment", "feeds", "order", "pictures", "streaming", "subset", "supply")),
+    *(f"study/{name}.py" for name in ("assemble", "launch", "torchrun")),
     "config/resolved.py",
 )
 
 
-def examine(model: str, classes: int, size: int, machine: Machine, project: Project) -> tuple[ModelFacts, str]:
+def examine(model: ModelConfig, classes: int, size: int, machine: Machine, project: Project) -> tuple[ModelFacts, str]:
     """The model's facts, and a digest of the training code with the user's model files."""
     files = sorted(path for pattern in _TRAINING_CODE for path in PACKAGE.glob(pattern))
     ours = hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()

@@ -9,9 +9,9 @@ from typing import Any
 
 from windtunnel.config.environment import PACKAGE
 from windtunnel.config.errors import BadInput, suggest
-from windtunnel.config.load import known_keys, read_mapping
+from windtunnel.config.load import CONFIG_KEYS, known_keys, read_mapping
 from windtunnel.config.project import Project
-from windtunnel.config.resolved import Config, spell
+from windtunnel.config.resolved import spell
 
 MOST_VARIANTS = 1000
 _KINDS: dict[str, tuple[type, str]] = {
@@ -99,7 +99,7 @@ def _overrides(given: Any, where: str) -> dict[str, Any]:
         raise BadInput(f"{where} takes overrides, as in {{train.amp: off}}.")
     overrides = known_keys(given or {}, where)
     for key in overrides:
-        if key.partition(".")[0] not in Config.model_fields:
+        if key not in CONFIG_KEYS:
             raise BadInput(f"{where}: {key} holds for the whole run. Set it in params.yaml or with -S.")
     return overrides
 

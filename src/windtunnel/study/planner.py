@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from windtunnel.config.errors import BadInput
-from windtunnel.config.load import dotted, load_params, make_params
+from windtunnel.config.load import CONFIG_KEYS, dotted, load_params, make_params
 from windtunnel.config.machine import Machine
 from windtunnel.config.params import Params
 from windtunnel.config.project import Project
-from windtunnel.config.resolved import Config, spell
+from windtunnel.config.resolved import DataSource, spell
 from windtunnel.data.catalog import expected, prepare
 from windtunnel.study.checks import machine_refusals, notices, refusals
-from windtunnel.study.code import examine
 from windtunnel.study.definition import Entry, Study, load_study
 from windtunnel.study.plan import Plan, Variant
-from windtunnel.study.resolve import Setting, resolve, resolve_data, resolve_model
+from windtunnel.study.resolve import resolve, setting_for
 
 SINGLE = Study("single", "How fast is this config, and how accurate?", "single", False, (Entry("single", {}, {}),))
 
@@ -38,7 +37,7 @@ def make_plan(params: Params, machine: Machine, project: Project, study: Study |
         params=params,
         machine=machine,
         copies={
-            data.path: prepare(data.name, data.path, project).info.digest
+            data.path: prepare(data.source, project).info.digest
             for data in (variant.config.data for variant in variants)
             if data.path is not None
         },
@@ -71,15 +70,8 @@ def _refuse(reasons: list[str], where: str = "") -> None:
         raise BadInput("\n".join(where + reason for reason in reasons))
 
 
-def _setting(params: Params, machine: Machine, project: Project) -> Setting:
-    data, model = resolve_data(params.data, machine, project), resolve_model(params, machine)
-    shape = expected(data.name, data.path, project)
-    facts, digest = examine(model.name, shape.classes, data.image_size or shape.size, machine, project)
-    return Setting(machine, data, shape, model, facts, digest)
-
-
 def _variant(entry: Entry, asked: Params, params: Params, machine: Machine, project: Project) -> Variant:
-    setting = _setting(asked, machine, project)
+    setting = setting_for(asked, machine, project)
     config = resolve(asked, setting)
     _refuse(list(refusals(config, setting)), f"Variant {entry.name}: " if entry.overrides else "")
     values = _config_keys(dotted(asked))
@@ -100,7 +92,7 @@ def _variant(entry: Entry, asked: Params, params: Params, machine: Machine, proj
 
 
 def _config_keys(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key.partition(".")[0] in Config.model_fields}
+    return {key: value for key, value in values.items() if key in CONFIG_KEYS}
 
 
 def _differences(values: dict[str, Any], others: dict[str, Any]) -> dict[str, str]:
@@ -112,7 +104,7 @@ def _own(variants: list[Variant], params: Params, machine: Machine, project: Pro
         return unchanged[-1]
     # A variant may spell out what `auto` gives. Its data and model are then the same, and known to work.
     alike = [v for v in variants if not any(key.startswith(("data.", "model.")) for key in v.apply)]
-    config = resolve(params, _setting(params, machine, project)) if alike else None
+    config = resolve(params, setting_for(params, machine, project)) if alike else None
     return next((variant.name for variant in alike if variant.config == config), None)
 
 
@@ -134,7 +126,7 @@ def _without_idle_rungs(rungs: list[Variant], reference: str) -> tuple[list[Vari
 
 def _slice_notices(variants: list[Variant], project: Project) -> Iterator[str]:
     for name, path in dict.fromkeys((variant.config.data.name, variant.config.data.path) for variant in variants):
-        shape, whole = expected(name, path, project), expected(name, None, project)
+        shape, whole = expected(DataSource(name, path), project), expected(DataSource(name), project)
         if shape != whole:
             yield (
                 f"The copy in data.path is not all of {name}: it has {shape.train:,} training and {shape.test:,} test "

@@ -17,6 +17,7 @@ class Seconds(Frozen):
     eval: float | None = None
     finish: float | None = None  # the rest: bookkeeping between epochs, saving the weights, exiting
     compile: float | None = None  # the part of setup spent in torch.compile
+    checkpoints: float | None = None  # the part of finish spent in writing them
 
 
 class GpuUse(Frozen):
@@ -38,6 +39,7 @@ class Origin(Frozen):
     fresh: str | None = None  # the value of measure.fresh
     git_commit: str | None = None
     dvc_experiment: str | None = None
+    image: str | None = None  # the container's
 
 
 class Record(Frozen):
@@ -69,6 +71,9 @@ class Trial(Record):
     gpu: GpuUse | None = None
     epochs: tuple[Epoch, ...] = ()
     weights_sha256: str | None = None
+    peak_gpu_bytes_by_device: tuple[int, ...] = ()  # each rank's, or each card's under DataParallel
+    resumed: int = 0  # how often it carried on from a checkpoint. If it did, its time is no clean measurement
+    remarks: tuple[str, ...] = ()  # about a trial that finished, such as that it did not learn; each with a remedy
 
 
 class Diagnosis(Frozen):

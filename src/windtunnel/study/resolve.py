@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from windtunnel.config.machine import Machine
-from windtunnel.config.params import Auto, DataParams, OptimParams, Params, TrainParams
+from windtunnel.config.params import Auto, LaunchParams, OptimParams, Params, TrainParams
 from windtunnel.config.project import Project
 from windtunnel.config.resolved import (
     Amp,
@@ -16,10 +16,13 @@ from windtunnel.config.resolved import (
     OptimConfig,
     TrainConfig,
 )
-from windtunnel.data.catalog import Shape, identify
+from windtunnel.data.catalog import Shape, expected
+from windtunnel.data.choose import resolve_data
 from windtunnel.data.subset import subset_sizes
 from windtunnel.measure.peaks import peak_flops
+from windtunnel.models.choose import expectations, resolve_model
 from windtunnel.models.facts import ModelFacts
+from windtunnel.study.code import examine
 
 T = TypeVar("T")
 
@@ -58,43 +61,51 @@ def _given(value: T | Auto, otherwise: T) -> T:
     return otherwise if value == "auto" else value
 
 
-def resolve_data(data: DataParams, machine: Machine, project: Project) -> DataConfig:
-    if data.name != "auto":
-        name = data.name
-    elif data.path is not None:
-        name = identify(data.path, project)
-    else:
-        name = "cifar10" if machine.gpus else "digits"
-    # A mirrored digit is no longer that digit.
-    augment = _given(data.augment, ("shift",) if name == "digits" else ("shift", "flip"))
-    return DataConfig.model_validate(data.model_dump() | {"name": name, "augment": sorted(set(augment), reverse=True)})
+def resolve_inputs(params: Params, machine: Machine, project: Project) -> tuple[DataConfig, Shape, ModelConfig]:
+    """The data and the model. Nothing is downloaded."""
+    on_gpu = bool(machine.gpus)
+    data = resolve_data(params.data, machine, project, expectations(params.model, on_gpu, project))
+    shape = expected(data.source, project)
+    return data, shape, resolve_model(params.model, on_gpu, data.image_size or shape.size, project)
 
 
-def resolve_model(params: Params, machine: Machine) -> ModelConfig:
-    name = _given(params.model.name, "resnet18" if machine.gpus else "tiny")
-    return ModelConfig(name=name, pretrained=params.model.pretrained)
+def setting_for(params: Params, machine: Machine, project: Project) -> Setting:
+    data, shape, model = resolve_inputs(params, machine, project)
+    facts, digest = examine(model, shape.classes, data.image_size or shape.size, machine, project)
+    return Setting(machine, data, shape, model, facts, digest)
 
 
 def resolve(params: Params, setting: Setting) -> Config:
-    gpus = len(setting.machine.gpus)
-    processes = _given(params.launch.processes, gpus or 1)
-    train = _train(params.train, processes, setting)
-    batch = train.batch_size * train.accumulation * (processes if train.batch_scope == "process" else 1)
+    launch = resolve_launch(params.launch, setting.machine)
+    train = _train(params.train, launch, setting)
+    batch = train.batch_size * train.accumulation * (launch.ranks if train.batch_scope == "process" else 1)
     return Config(
         data=setting.data,
         model=setting.model,
         train=train,
         optim=_optim(params.optim, batch),
-        launch=LaunchConfig(device="cuda" if gpus else "cpu", processes=processes, nodes=params.launch.nodes),
+        launch=launch,
     )
 
 
-def _train(train: TrainParams, processes: int, setting: Setting) -> TrainConfig:
+def resolve_launch(launch: LaunchParams, machine: Machine) -> LaunchConfig:
+    return LaunchConfig(
+        device="cuda" if machine.gpus else "cpu",
+        processes=_given(launch.processes, 1 if launch.data_parallel else len(machine.gpus) or 1),
+        nodes=launch.nodes,
+        data_parallel=launch.data_parallel,
+    )
+
+
+def _train(train: TrainParams, launch: LaunchConfig, setting: Setting) -> TrainConfig:
     on_gpu = bool(setting.machine.gpus)
     amp = _given(train.amp, best_amp(setting.capability, setting.facts.has_batch_norm))
-    on_device = _given(train.data_on_device, setting.data_share_of_card < 0.25)
+    on_device = _given(train.data_on_device, not setting.data.stream and setting.data_share_of_card < 0.25)
     from_host = on_gpu and not on_device
-    compiled = _given(train.compile, _compile_pays(train.epochs, amp, processes, setting))
+    # DataParallel copies the model in each pass, and saved activations are handled in Python.
+    traceable = not launch.data_parallel and train.activations == "keep"
+    compiled = _given(train.compile, traceable and _compile_pays(train.epochs, amp, launch.ranks, setting))
+    workers = best_workers(setting.machine, launch.processes) if from_host or setting.data.stream else 0
     # On a GPU the layout only helps tensor cores, which strict float32 and older cards don't use.
     layout_helps = (
         not on_gpu
@@ -105,13 +116,13 @@ def _train(train: TrainParams, processes: int, setting: Setting) -> TrainConfig:
         "amp": amp,
         "data_on_device": on_device,
         "pin_memory": _given(train.pin_memory, from_host),
-        "num_workers": _given(train.num_workers, best_workers(setting.machine, processes) if from_host else 0),
+        "num_workers": _given(train.num_workers, workers),
         "channels_last": _given(train.channels_last, layout_helps and setting.facts.takes_channels_last),
         "cudnn_benchmark": _given(train.cudnn_benchmark, on_gpu and not train.deterministic),
         "fused_optimizer": _given(train.fused_optimizer, True),
         "compile": compiled,
         "compile_cache": train.compile_cache if compiled else "cold",  # or it would rerun trials that ignore it
-        "cuda_graph": _given(train.cuda_graph, on_gpu),
+        "cuda_graph": _given(train.cuda_graph, on_gpu and traceable),
     }
     return TrainConfig.model_validate(train.model_dump() | chosen)
 

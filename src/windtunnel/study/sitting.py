@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from windtunnel.config.errors import WindtunnelError
 from windtunnel.config.outcome import StepDown, StepProfile
 from windtunnel.config.project import Project
-from windtunnel.config.resolved import Config
+from windtunnel.config.resolved import Config, DataSource
 from windtunnel.data.catalog import prepare
 from windtunnel.data.stored import Dataset
 from windtunnel.measure.sample import Sample
@@ -23,12 +23,13 @@ from windtunnel.models.names import locate
 from windtunnel.study.assemble import noise_of, trial_fields
 from windtunnel.study.code import examine
 from windtunnel.study.diagnosis import diagnose
-from windtunnel.study.launch import LOG, Launch, launch
+from windtunnel.study.launch import Launch, launch
 from windtunnel.study.observer import Observer
 from windtunnel.study.origin import dvc_experiment, git_commit
 from windtunnel.study.plan import Plan, Variant
 from windtunnel.study.record import Origin, Profile, Seconds, Trial
 from windtunnel.study.store import Shelf, Store, record_key
+from windtunnel.study.torchrun import LOG
 from windtunnel.training.job import TRACE, WEIGHTS, Event, Job, Task
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ class Sitting:
         self.store = Store(project)
         self._name = uuid4().hex[:12]
         self._commit = git_commit(project)
-        self._datasets: dict[tuple[str, str | None], Dataset] = {}
+        self._datasets: dict[DataSource, Dataset] = {}
         self._step_downs: dict[str, tuple[StepDown, ...]] = {}
 
     def stored_trial(self, variant: Variant, seed: int) -> Trial | None:
@@ -123,16 +124,16 @@ class Sitting:
 
     def _dataset(self, variant: Variant) -> Dataset:
         """Looked up once, so that editing a copy can't give later rounds other images."""
-        source = variant.config.data.name, variant.config.data.path
+        source = variant.config.data.source
         if source not in self._datasets:
-            self._datasets[source] = prepare(*source, self.project)
+            self._datasets[source] = prepare(source, self.project)
         return self._datasets[source]
 
     def _require_same_code(self, variant: Variant) -> None:
         """Each launch reads the code anew. After an edit, its result would be stored under the old code's name."""
         config, info = variant.config, self._dataset(variant).info
         size = config.data.image_size or info.size
-        _, digest = examine(config.model.name, len(info.classes), size, self.plan.machine, self.project)
+        _, digest = examine(config.model, len(info.classes), size, self.plan.machine, self.project)
         if digest != variant.code_digest:
             raise WindtunnelError(
                 f"The code that trains {variant.name} was edited during the run, so its last trial was not kept. "
@@ -201,14 +202,15 @@ class Sitting:
 
     def _job(self, task: Task, variant: Variant, seed: int) -> Job:
         config = _stepped_down(variant.config, self._step_downs.get(variant.name, ()))
-        several = config.launch.processes > 1
+        several = config.launch.ranks > 1
         return Job(
             task=task,
             config=config,
             seed=seed,
             dataset=self._dataset(variant).folder,
-            model=locate(config.model.name, self.project),
+            model=locate(config.model, self.project),
             backend=("nccl" if config.launch.device == "cuda" else "gloo") if several else None,
+            address=self.plan.params.launch.address,
         )
 
     def _tell(self, task: Task, news: Event | Sample) -> None:

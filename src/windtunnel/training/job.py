@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from windtunnel.config.outcome import Epoch, Observed, Status, StepDown
-from windtunnel.config.resolved import Config, Frozen
+from windtunnel.config.resolved import Config, Frozen, ModelConfig
 
 JOB, EVENTS, OUTCOME, WEIGHTS, TRACE = (
     "job.json",
@@ -23,8 +23,9 @@ class Job(Frozen):
     config: Config  # with any step down applied
     seed: int
     dataset: Path
-    model: str  # as `build_model` takes it
+    model: ModelConfig  # located, as `build_model` takes it
     backend: Literal["nccl", "gloo"] | None  # None: one process, no process group
+    address: str | None = None  # launch.address
     launched: float = 0.0  # on the monotonic clock, which all of a machine's processes share
 
 

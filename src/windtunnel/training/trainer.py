@@ -9,11 +9,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from windtunnel.data.augment import BatchMaker, shift_for
-from windtunnel.data.feeds import DeviceFeed, Feed, HostFeed
-from windtunnel.data.order import StepShape, TrainingOrder, evaluation_order
-from windtunnel.data.stored import Dataset
-from windtunnel.data.subset import Split, select
+from windtunnel.config.resolved import ModelConfig
+from windtunnel.data.feeds import Feed, HostFeed
+from windtunnel.data.order import StepShape
+from windtunnel.data.supply import Supply
 from windtunnel.models.build import build_model
 from windtunnel.training.evaluation import Evaluation, evaluating
 from windtunnel.training.faults import blaming
@@ -31,13 +30,9 @@ class Trainer:
         self.config, self.ranks, self.seed = job.config, ranks, job.seed
         train = self.config.train
         set_backend_flags(train)
-        dataset = Dataset.open(job.dataset)
-        self.info = dataset.info
-        training_split, evaluation_split = select(dataset, self.config.data)
-        self.order = self._order(len(training_split[1]))
+        data = Supply(job.dataset, self.config, job.seed, ranks.device, ranks.rank, ranks.processes)
+        self.info, self.order, self.feed = data.info, data.order, data.feed
         self.shapes = self.order.steps()
-        rows = sum(sum(shape.sizes) for shape in self.shapes)
-        self.feed = self._feed(training_split, rows, self.order.shift, self.order.flip)
 
         self.model = self._model(job.model)
         self.objective = Objective(self.model, self.config, self.shapes[0].sizes[0])
@@ -47,10 +42,8 @@ class Trainer:
         self.graph = GraphStep(self.step, ranks) if train.cuda_graph else None
         self.run_step: Callable[[StepShape, Feed], None] = self.graph or self.step
 
-        # At the training's batch size, so that evaluation does not set the peak memory.
-        passes = evaluation_order(len(evaluation_split[1]), self.order.batch, ranks.processes, ranks.rank)
-        feed = self._feed(evaluation_split, len(passes.rows))
-        self.evaluate = Evaluation(self.objective, feed, passes, len(self.info.classes), ranks)
+        classes = len(self.info.classes)
+        self.evaluate = Evaluation(self.objective, data.evaluation_feed, data.evaluation_passes, classes, ranks)
         self.dtypes: tuple[str, ...] = ()
 
     def warm_up(self) -> None:
@@ -121,39 +114,17 @@ class Trainer:
         if isinstance(self.feed, HostFeed):
             self.feed.batches = self.feed.pinned = 0
 
-    def _model(self, name: str) -> nn.Module:
+    def _model(self, located: ModelConfig) -> nn.Module:
         _seed_everything(self.seed, 0)
-        model = build_model(name, len(self.info.classes)).to(self.ranks.device)
+        size = self.config.data.image_size or self.info.size
+        model = build_model(located, len(self.info.classes), size).to(self.ranks.device)
         if any(map(nn.parameter.is_lazy, model.parameters())):  # their sizes come from the first input
-            size = self.config.data.image_size or self.info.size
             with evaluating(model):
                 model(torch.zeros(2, 3, size, size, device=self.ranks.device))
         if self.config.train.channels_last:
             model.to(memory_format=torch.channels_last)
         self.ranks.copy_from_first([*model.parameters(), *model.buffers()])
         return model
-
-    def _order(self, samples: int) -> TrainingOrder:
-        augment = self.config.data.augment
-        return TrainingOrder(
-            samples=samples,
-            batch=self.config.process_batch,
-            accumulation=self.config.train.accumulation,
-            processes=self.ranks.processes,
-            rank=self.ranks.rank,
-            seed=self.seed,
-            shift=shift_for(self.info.size) if "shift" in augment else 0,
-            flip="flip" in augment,
-        )
-
-    def _feed(self, split: Split, rows: int, shift: int = 0, flip: bool = False) -> Feed:
-        train = self.config.train
-        home = self.ranks.device if train.data_on_device else "cpu"
-        images, labels = (torch.from_numpy(part).to(home) for part in split)
-        make = BatchMaker(images, labels, self.info.mean, self.info.std, shift, flip, train.channels_last)
-        if train.data_on_device:
-            return DeviceFeed(make, rows)
-        return HostFeed(make, self.ranks.device, train.num_workers, train.pin_memory)
 
 
 def _seed_everything(seed: int, stream: int) -> None:
