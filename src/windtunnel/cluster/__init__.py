@@ -1,0 +1,1 @@
+"""Many machines: nodes that join a run, and Slurm."""
