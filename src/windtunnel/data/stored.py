@@ -28,6 +28,7 @@ class DatasetInfo(Frozen):
     digest: str
     train_digest: str
     test_digest: str
+    notices: tuple[str, ...] = ()  # what the user should know about their folder, on every run
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,117 @@
+"""One image file as a viewer shows it, made square.
+
+Logged models carry a copy of this file, so it imports only Pillow and NumPy.
+A change to the pixels that it gives needs a new `inventory.FORMAT`.
+"""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+MOST_PIXELS = 80_000_000
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")  # not EPS, which runs a program
+
+
+class Unreadable(ValueError):
+    """What is wrong with a file, as the rest of a sentence that starts with its name."""
+
+
+def read_picture(file: Path | BinaryIO, size: int, resize: Literal["crop", "squash", "pad"]) -> NDArray[np.uint8]:
+    """RGB pixels of shape (size, size, 3): what evaluation sees before normalisation."""
+    with opened(file) as image:
+        image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes at a fraction of its size
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return np.array(_square(_as_shown(image), size, resize))
+
+
+@contextmanager
+def opened(file: Path | BinaryIO) -> Iterator[Image.Image]:
+    """Reads only the header. Damaged bytes make the decoders raise nearly any exception: all become Unreadable."""
+    too_large = f"has more than {MOST_PIXELS:,} pixels"
+    try:
+        with Image.open(file, formats=_formats()) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise Unreadable(too_large)
+            yield image
+    except (Unreadable, FileNotFoundError, PermissionError):
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise Unreadable(too_large) from error
+    except UnidentifiedImageError as error:
+        raise Unreadable("is damaged, or not an image of a kind that can be read") from error
+    except Exception as error:
+        raise Unreadable(f"is cut short or damaged ({str(error)[:100] or type(error).__name__})") from error
+
+
+@cache
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    """Eight bits of sRGB, over white where it is transparent."""
+    profile = image.info.get("icc_profile")
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _eight_bits(image)
+    if not image.has_transparency_data:
+        return _in_srgb(image, profile)
+    layered = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+    page = Image.new("RGB", image.size, "white")
+    page.paste(_in_srgb(layered.convert(layered.mode[:-1]), profile), mask=layered.getchannel("A"))
+    return page
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would turn every level above 255 white."""
+    levels, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not 0 <= levels.min() <= levels.max() <= white:
+        raise Unreadable(f"has levels outside 0 to {white:,}, so nothing says which is black and which white")
+    grey = Image.fromarray(np.rint(levels * np.float32(255 / white)).astype(np.uint8))
+    if (clear := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(levels != clear))
+    return grey
+
+
+def _in_srgb(image: Image.Image, profile: Any) -> Image.Image:
+    if image.mode not in ("RGB", "L", "CMYK", "LAB"):
+        image = image.convert("RGB")
+    if profile and isinstance(profile, bytes) and (transform := _transform(profile, image.mode)):
+        return transform.apply(image)  # type: ignore[no-any-return]
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=16)
+def _transform(profile: bytes, mode: str) -> Any:
+    """None for sRGB itself, and for a profile that is damaged or does not fit, which viewers ignore too."""
+    from PIL import ImageCms
+
+    with suppress(ImageCms.PyCMSError, OSError, ValueError):
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if not ImageCms.getProfileDescription(source).startswith("sRGB"):
+            target = ImageCms.createProfile("sRGB")
+            return ImageCms.buildTransform(source, target, mode, "RGB", flags=ImageCms.Flags.NOCACHE)  # for threads
+    return None
+
+
+def _square(image: Image.Image, size: int, resize: str) -> Image.Image:
+    width, height = image.size
+    smooth = Image.Resampling.BILINEAR
+    if resize == "squash":
+        return image.resize((size, size), smooth)
+    if resize == "crop":
+        side = min(width, height)
+        left, top = (width - side) // 2, (height - side) // 2
+        return image.crop((left, top, left + side, top + side)).resize((size, size), smooth)
+    wide, high = (max(1, round(side * size / max(width, height))) for side in (width, height))
+    page = Image.new("RGB", (size, size))
+    page.paste(image.resize((wide, high), smooth), ((size - wide) // 2, (size - high) // 2))
+    return page
