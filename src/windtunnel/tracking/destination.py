@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from windtunnel.config.files import write_atomically
 from windtunnel.config.project import Project
+from windtunnel.tracking.deferral import deferral
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -60,6 +61,15 @@ class Destination:
         if re.match(r"sqlite:///[^/:]", self._given):  # relative, and a queued experiment's folder vanishes
             return f"{_sqlite_uri(self.home)}/{self._given.removeprefix('sqlite:///')}"
         return self._given
+
+    @property
+    def deferral(self) -> str | None:
+        """Why a study must leave the tracking to `sync`. A server can take any number of machines."""
+        if self.embedded:
+            return deferral(self.database)
+        if self._given.startswith("sqlite"):
+            return deferral(self.home / self._given.partition(":///")[2].partition("?")[0])
+        return None
 
     def lock(self) -> FileLock:
         """Held to look for something and create it if it is missing."""

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Self
@@ -37,10 +38,14 @@ class Tracker:
         self._jobs: SimpleQueue[tuple[Job, threading.Event] | None] = SimpleQueue()
         self._readings: SimpleQueue[Epoch | Sample] = SimpleQueue()
         self._live: tuple[str, Trial] | None = None  # the open run and its draft; only the thread uses it
-        self._failed = False
-        self._turn = threading.Condition()  # guards `_failed`; notified when a job ends or anything fails
+        self._off = False  # after a failure, or when the tracking is left to `sync`
+        self._turn = threading.Condition()  # guards `_off`; notified when a job ends or anything fails
 
     def __enter__(self) -> Self:
+        if reason := self._destination.deferral:
+            _announce_deferral(self._project, reason)
+            self._off = True
+            return self
         self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
         self._thread.start()
         self._await(Logbook.close_abandoned, OPENING_SECONDS)
@@ -49,7 +54,7 @@ class Tracker:
     def __exit__(self, *exception: object) -> None:
         self.trial_interrupted()
         self._jobs.put(None)
-        if self._thread and not self._failed:
+        if self._thread and not self._off:
             self._thread.join(PATIENCE_SECONDS)
         self._thread = None
 
@@ -60,11 +65,11 @@ class Tracker:
         """MLflow has no place for it."""
 
     def epoch_ended(self, epoch: Epoch) -> None:
-        if not self._failed:
+        if not self._off:
             self._readings.put(epoch)
 
     def sampled(self, sample: Sample) -> None:
-        if not self._failed:
+        if not self._off:
             self._readings.put(sample)
 
     def trial_ended(self, trial: Trial) -> None:
@@ -97,15 +102,15 @@ class Tracker:
     def _await(self, job: Job, seconds: float) -> None:
         done = self._submit(job)
         with self._turn:
-            if not self._turn.wait_for(lambda: done.is_set() or self._failed, seconds):
+            if not self._turn.wait_for(lambda: done.is_set() or self._off, seconds):
                 self._give_up(TimeoutError())
 
     def _give_up(self, error: Exception) -> None:
         with self._turn:
-            if not self._failed:
+            if not self._off:
                 cause, remedy = self._destination.explain(error), self._destination.remedy
                 log.warning("%s Study %s goes on untracked, and nothing is lost. %s", cause, self._study, remedy)
-            self._failed = True
+            self._off = True
             self._turn.notify_all()
 
     def _work(self) -> None:
@@ -119,7 +124,7 @@ class Tracker:
             self._give_up(error)
 
     def _serve(self, book: Logbook) -> None:
-        while not self._failed:
+        while not self._off:
             try:
                 request = self._jobs.get(timeout=FLUSH_SECONDS)
             except Empty:
@@ -174,3 +179,12 @@ class Tracker:
 
     def _take_readings(self) -> list[Epoch | Sample]:
         return [self._readings.get() for _ in range(self._readings.qsize())]
+
+
+@cache  # a run tracks twice: its trials, then its report
+def _announce_deferral(project: Project, reason: str) -> None:
+    log.warning(
+        "Results go to the store alone, since %s. Afterwards, run `windtunnel sync` in %s to bring them to MLflow.",
+        reason,
+        project.home,
+    )
