@@ -1,4 +1,4 @@
-"""Which commit and which DVC experiment a run belongs to."""
+"""Which commit, DVC experiment and container a run belongs to."""
 
 import os
 import subprocess
@@ -18,3 +18,9 @@ def git_commit(project: Project) -> str | None:
 
 def dvc_experiment() -> str | None:
     return os.environ.get("DVC_EXP_NAME")
+
+
+def container_image() -> str | None:
+    """The image that this runs in. `./run docker` names it with its ID; Apptainer and Singularity name their file."""
+    names = ("APPTAINER_CONTAINER", "SINGULARITY_CONTAINER", "WINDTUNNEL_IMAGE")
+    return next((image for name in names if (image := os.environ.get(name))), None)
