@@ -1,29 +1,95 @@
-"""From a model's name to a plain module."""
+"""From a model's config to a plain module."""
 
+import copy
 import importlib.util
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from torch import nn
 
 from windtunnel.config.errors import BadInput, suggest
 from windtunnel.config.resolved import ModelConfig
-from windtunnel.models import builtin
-from windtunnel.models.names import BUILT_IN
+from windtunnel.models import builtin, heads, libraries, loading
+from windtunnel.models.catalog import TINY, is_function
+from windtunnel.models.stems import shrink_stem
+
+# A library's keywords that would go behind the back of a key, with that key.
+_OURS = {"num_classes": "the data", "checkpoint_path": "model.weights"} | dict.fromkeys(
+    ("weights", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay"), "model.pretrained"
+)
 
 
 def build_model(config: ModelConfig, num_classes: int, size: int) -> nn.Module:
-    """`config` is located, and `size` is an image's side."""
-    name = config.name
-    model = (getattr(builtin, name) if name in BUILT_IN else _load_function(name))(num_classes)
+    """`config` is located, and `size` is an image's side. The architecture does not depend on the weights."""
+    if config.pretrained and config.weights is None:
+        raise ValueError("a pretrained model's config must be located first")
+    model = architecture(config, num_classes, size)
+    if config.weights is not None:
+        loading.load(fit(loading.read_weights(Path(config.weights)), model, config, num_classes, size), model)
+    return model
+
+
+def architecture(config: ModelConfig, classes: int, size: int) -> nn.Module:
+    """With random weights."""
+    model = _from_library(config, classes, size) if in_library(config.name) else _from_function(config, classes, size)
+    # A model in training mode is left alone, since train() would also thaw the layers that its builder froze.
+    if not model.training:
+        model.train()
+    if config.freeze:
+        heads.freeze_all_but(model, _head(model, config.name, classes, size))
+    return model
+
+
+def fit(weights: loading.Weights, model: nn.Module, config: ModelConfig, classes: int, size: int) -> loading.Weights:
+    """The tensors that the model takes of these; refused unless they are all but its head."""
+    translate = None
+    if in_library(config.name):
+        library, name = libraries.find(config.name)
+        translate = partial(library.translate, name, model=model)
+    try:
+        return loading.fitted(weights, model, _head(model, config.name, classes, size), config.pretrained, translate)
+    except loading.Misfit as error:
+        which = f"the weights in {Path(config.weights).name}" if config.weights else "its pretrained weights"
+        raise BadInput(
+            f"{which} don't fit it: {error}. Only the head may differ. "
+            "Set model.name, model.stem, model.args and data.image_size as they were for those weights"
+        ) from None
+
+
+def in_library(name: str) -> bool:
+    return name != TINY and not is_function(name)
+
+
+def _head(model: nn.Module, name: str, classes: int, size: int) -> list[str]:
+    if in_library(name):
+        return libraries.find(name)[0].head(model, classes)
+    return heads.last_to_run(model, classes, size)
+
+
+def _from_library(config: ModelConfig, classes: int, size: int) -> nn.Module:
+    taken = _OURS | ({} if config.dropout is None else dict.fromkeys(("dropout", "drop_rate"), "model.dropout"))
+    if twice := sorted(taken.keys() & config.args.keys()):
+        raise BadInput(f"model.args has {twice[0]}, which {taken[twice[0]]} decides. Remove it")
+    library, name = libraries.find(config.name)
+    model: nn.Module = library.create(name, classes, size, config.dropout, copy.deepcopy(dict(config.args)))
+    if config.stem == "small":
+        shrink_stem(model, library.family(name))
+    return model
+
+
+def _from_function(config: ModelConfig, classes: int, size: int) -> nn.Module:
+    function = builtin.tiny if config.name == TINY else _load_function(config.name)
+    model = function(classes, **copy.deepcopy(dict(config.args)))
     if not isinstance(model, nn.Module):
         raise BadInput(f"it returned {type(model).__name__}; it must return a torch.nn.Module")
-    # A model in training mode is left alone, since train() would also thaw the layers that its builder froze.
-    return model if model.training else model.train()
+    if config.dropout is not None:
+        heads.set_dropout(model, config.dropout, partial(heads.last_to_run, model, classes, size))
+    return model
 
 
-def _load_function(name: str) -> Callable[[int], object]:
+def _load_function(name: str) -> Callable[..., object]:
     file, _, function = name.rpartition(":")
     spec = importlib.util.spec_from_file_location("windtunnel_user_model", file)
     assert spec and spec.loader  # always, for a .py file

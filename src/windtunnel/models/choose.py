@@ -1,15 +1,55 @@
-"""Decides the model's `auto` values."""
+"""Decides the model's `auto` values. Nothing is downloaded."""
 
+from windtunnel.config.errors import BadInput
 from windtunnel.config.params import ModelParams
 from windtunnel.config.project import Project
-from windtunnel.config.resolved import Expectations, ModelConfig
+from windtunnel.config.resolved import Expectations, ModelConfig, Stem
+from windtunnel.models.catalog import TINY, look_up, published_weights
+from windtunnel.models.saved import Note, read_note
+from windtunnel.models.weights import users_weights
+
+SMALL_IMAGES = 64  # pixels a side, at most
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
 def expectations(model: ModelParams, on_gpu: bool, project: Project) -> Expectations:
-    return Expectations()
+    if note := _note(model, project):
+        return Expectations(size=note.size, mean=note.mean, std=note.std)
+    entry = look_up(_name(model, on_gpu), project)
+    if not _starts_from_weights(model):
+        return Expectations(size=entry.made_for.size)
+    if entry.library == "torchvision" and model.args.get("transform_input"):
+        return entry.made_for.model_copy(update=_IMAGENET)  # Inception then converts from these itself
+    return entry.made_for
 
 
 def resolve_model(model: ModelParams, on_gpu: bool, size: int, project: Project) -> ModelConfig:
-    name = model.name if model.name != "auto" else "resnet18" if on_gpu else "tiny"
-    stem = model.stem if model.stem != "auto" else "small" if name == "resnet18" else "original"
-    return ModelConfig.model_validate(model.model_dump() | {"name": name, "stem": stem})
+    name = _name(model, on_gpu)
+    if model.pretrained:
+        published_weights(name, project)
+    return ModelConfig.model_validate(model.model_dump() | {"name": name, "stem": _stem(model, name, size, project)})
+
+
+def _name(model: ModelParams, on_gpu: bool) -> str:
+    return model.name if model.name != "auto" else "resnet18" if on_gpu else TINY
+
+
+def _starts_from_weights(model: ModelParams) -> bool:
+    return model.pretrained or model.weights is not None
+
+
+def _note(model: ModelParams, project: Project) -> Note | None:
+    return None if model.weights is None else read_note(users_weights(model.weights, project))
+
+
+def _stem(model: ModelParams, name: str, size: int, project: Project) -> Stem:
+    has_small = look_up(name, project).has_small_stem
+    if model.stem == "small" and not has_small:
+        raise BadInput(
+            f"model.stem is small, and {name} has no small stem. Set it to auto; data.image_size resizes the images."
+        )
+    if model.stem != "auto":
+        return model.stem
+    if has_small and (note := _note(model, project)):
+        return note.stem
+    return "small" if has_small and size <= SMALL_IMAGES and not _starts_from_weights(model) else "original"

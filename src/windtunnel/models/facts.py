@@ -1,20 +1,17 @@
 """What planning needs to know of a model, found out in another process and cached."""
 
-import hashlib
-import json
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from windtunnel.config.environment import child_environment
-from windtunnel.config.errors import BadInput
 from windtunnel.config.files import write_atomically
 from windtunnel.config.project import Project
 from windtunnel.config.resolved import Frozen, ModelConfig
-from windtunnel.models.names import locate
+from windtunnel.models.cache import file_digest, library_versions, place, recall
+from windtunnel.models.catalog import is_function
+from windtunnel.models.inspector import ask, ask_alone
+from windtunnel.models.names import located_name
+from windtunnel.models.weights import users_weights
+
+TIMM = "timm"  # in `files`, with its version: unlike torch's and torchvision's, that is no part of the probe
 
 
 class ModelFacts(Frozen):
@@ -23,47 +20,32 @@ class ModelFacts(Frozen):
     has_batch_norm: bool
     trains_on_one_sample: bool
     takes_channels_last: bool
-    files: dict[str, str]  # the SHA-256 of each of the user's files that it imported, by path
-
-
-def file_digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
+    files: dict[str, str]  # a digest of each of the user's files that it is built from, by path
+    parameters: int | None = None
 
 
 def model_facts(config: ModelConfig, classes: int, size: int, project: Project, version: str) -> ModelFacts:
-    """Builds the model and runs it once, unless that was done with the same files and `version` of the code."""
-    arguments = [locate(config, project).name, str(classes), str(size)]
-    key = hashlib.sha256(json.dumps([arguments, version]).encode()).hexdigest()[:20]
-    cached = project.state / "cache" / "models" / f"{key}.json"
-    try:
-        facts = ModelFacts.model_validate_json(cached.read_bytes())
-        if all(file_digest(Path(path)) == digest for path, digest in facts.files.items()):
-            return facts
-    except (OSError, ValidationError):
-        pass  # not cached, or by another release
-    facts = _inspect(config.name, arguments, project)
-    write_atomically(cached, facts.model_dump_json())
+    """Builds the model and runs it once, unless that was done with the same files and `version` of the code.
+
+    Pretrained weights are not needed for that, and not downloaded.
+    """
+    weights = None if config.weights is None else str(users_weights(config.weights, project))
+    located = config.model_copy(update={"name": located_name(config.name, project), "weights": weights})
+    question = {"name": config.name, "model": located.model_dump(), "classes": classes, "size": size}
+    users = is_function(config.name)
+    # A user's code may open files by paths that start at the project's folder.
+    kept = place([question, version, users and str(project.folder)], project)
+    facts = recall(kept, ModelFacts)
+    if facts is None or facts != _with_digests(facts, project):
+        answer = ask_alone(question, project.folder) if users else ask(question)
+        facts = _with_digests(ModelFacts.model_validate(answer), project)
+        write_atomically(kept, facts.model_dump_json())
     return facts
 
 
-def _inspect(name: str, arguments: list[str], project: Project) -> ModelFacts:
-    with tempfile.TemporaryDirectory() as folder:
-        answer = Path(folder) / "answer"
-        command = [sys.executable, "-m", "windtunnel.models.inspection", *arguments, str(answer)]
-        done = subprocess.run(
-            command,
-            env=child_environment(),
-            cwd=project.folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-        said = answer.read_text() if answer.exists() else None
-    if said and done.returncode == 0:
-        return ModelFacts.model_validate_json(said)
-    last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    cause = said or f"its process ended with status {done.returncode}. {last_words}"
-    raise BadInput(
-        f"model.name {name} can't be trained: {cause.rstrip('. ')}\n"
-        f"Windtunnel calls function({arguments[1]}) and needs a module that turns float images "
-        f"(N, 3, {arguments[2]}, {arguments[2]}) into scores (N, {arguments[1]}). data.image_size resizes the images."
-    )
+def _with_digests(facts: ModelFacts, project: Project) -> ModelFacts:
+    files = {
+        path: f"timm {library_versions()['timm']}" if path == TIMM else file_digest(Path(path), project)
+        for path in facts.files
+    }
+    return facts.model_copy(update={"files": files})

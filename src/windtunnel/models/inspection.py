@@ -1,109 +1,139 @@
-"""Builds a model and trains it for a moment. Run as a program: the model's code is the user's."""
+"""Answers `inspector`'s questions about models, one line of JSON for each. Run as a program."""
 
+import json
+import os
+import select
 import sys
-import sysconfig
 import traceback
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from windtunnel.config.errors import BadInput
 from windtunnel.config.resolved import ModelConfig
-from windtunnel.models.build import build_model
-from windtunnel.models.facts import ModelFacts, file_digest
+from windtunnel.models import build, keywords, libraries, loading
+from windtunnel.models.catalog import Entry, is_function
+from windtunnel.models.exercise import exercise
+from windtunnel.models.facts import TIMM, ModelFacts
+from windtunnel.models.watching import Watch, is_users
 
-_NOT_THE_USERS = [
-    Path(__file__).parents[1],
-    *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
-]
+_IDLE = 120  # seconds; then planning is over, and the memory is better left to the trials
 
 
-def inspect_model(name: str, classes: int, size: int) -> ModelFacts:
+def describe(name: str) -> Entry:
+    library, bare = libraries.find(name)
+    return library.describe(bare)
+
+
+def inspect_model(config: ModelConfig, classes: int, size: int) -> ModelFacts:
+    """`files` has its keys, and no digests yet. Pretrained weights need not be there."""
+    files = [config.weights] if config.weights else []
+    if is_function(config.name):
+        watch = Watch()
+        facts = _inspect_users(config, classes, size)
+        files += [*sorted(map(str, watch.files())), *([TIMM] if "timm" in sys.modules else [])]
+    else:
+        facts = _inspect_ours(config, classes, size)
+        files += [TIMM] if build.in_library(config.name) and describe(config.name).library == "timm" else []
+    return facts.model_copy(update={"files": dict.fromkeys(files, "")})
+
+
+def _inspect_users(config: ModelConfig, classes: int, size: int) -> ModelFacts:
     """On the CPU, where it disturbs no trial, unless the model only runs on a GPU."""
     try:
-        return _inspect_on("cpu", name, classes, size)
+        return inspect_on("cpu", config, classes, size)
     except Exception:
         if not torch.cuda.is_available():
             raise
-    return _inspect_on("cuda", name, classes, size)
+    return inspect_on("cuda", config, classes, size)
 
 
-def _inspect_on(device: str, name: str, classes: int, size: int) -> ModelFacts:
-    model = build_model(ModelConfig(name=name), classes, size).to(device)
-    images = torch.randn(2, 3, size, size, device=device)
-    scores = model(images)
-    if not isinstance(scores, Tensor):
-        raise BadInput(f"its output is a {type(scores).__name__}, not a tensor")
-    if scores.shape != (2, classes):
-        raise BadInput(f"its output for 2 images has the shape {tuple(scores.shape)}")
-    if not scores.requires_grad:
-        raise BadInput("its output depends on no trainable parameter")
-    scores.sum().backward()
-    return ModelFacts(
-        layers=sum(any(True for _ in module.parameters(recurse=False)) for module in model.modules()),
-        flops_per_image=_flops(model, images),
-        has_batch_norm=any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()),
-        trains_on_one_sample=_trains(model, images[:1]),
-        takes_channels_last=_trains(model, images, torch.channels_last),
-        files={str(path): file_digest(path) for path in _users_files()},
-    )
+def _inspect_ours(config: ModelConfig, classes: int, size: int) -> ModelFacts:
+    """Shapes are enough, but for the few models that need their tensors' values."""
+    if build.in_library(config.name):
+        with suppress(RuntimeError, TypeError, ValueError, AssertionError):
+            return inspect_on("meta", config, classes, size)
+    return inspect_on("cpu", config, classes, size)
 
 
-def _flops(model: nn.Module, images: Tensor) -> int | None:
-    try:
-        with FlopCounterMode(display=False) as counter:
-            model(images).sum().backward()
-    except Exception:
-        return None  # an operator that the counter can't follow
-    return counter.get_total_flops() // len(images) or None
+def inspect_on(device: str, config: ModelConfig, classes: int, size: int) -> ModelFacts:
+    with torch.device("meta") if device == "meta" else nullcontext():
+        with keywords.checking(config.args):
+            model = build.architecture(config, classes, size)
+        weights = _published_shapes(config, classes) if config.pretrained and not config.weights else None
+    if config.weights:
+        weights = build.fit(loading.read_weights(Path(config.weights)), model, config, classes, size)
+        if device != "meta":
+            loading.load(weights, model)
+    elif weights:
+        build.fit(weights, model, config, classes, size)
+    return exercise(model.to(device), classes, size, device)
 
 
-def _trains(model: nn.Module, images: Tensor, layout: torch.memory_format | None = None) -> bool:
-    try:
-        if layout is not None:
-            model.to(memory_format=layout)
-            images = images.contiguous(memory_format=layout)
-        model(images).sum().backward()
-    except Exception:
-        return False
-    return True
+def _published_shapes(config: ModelConfig, classes: int) -> loading.Weights:
+    """Stands in for the pretrained weights, to find out before a download whether they will fit."""
+    size = describe(config.name).made_for.size
+    assert size  # every library's model has one
+    return build.architecture(ModelConfig(name=config.name), classes, size).state_dict()
 
 
-def _is_users(path: Path) -> bool:
-    installed = {"site-packages", "dist-packages"} & set(path.parts)
-    own = path.is_absolute() and path.is_file() and not installed
-    return own and not any(path.is_relative_to(folder) for folder in _NOT_THE_USERS)
+def _refusal(error: BaseException, name: str, config: ModelConfig, classes: int, size: int) -> str:
+    cause = _cause(error).rstrip(". ")
+    opening = f"model.name {name} can't be trained: {cause}{'' if cause.endswith('?') else '.'}"
+    if isinstance(error, BadInput) and "model." in cause:  # it names its own remedy
+        return opening
+    if is_function(config.name):
+        call = ", ".join([str(classes), *(f"{key}={value!r}" for key, value in config.args.items())])
+        return (
+            f"{opening}\nWindtunnel calls function({call}) and needs a module that turns float images "
+            f"(N, 3, {size}, {size}) into scores (N, {classes}). data.image_size resizes the images."
+        )
+    entry = describe(config.name) if build.in_library(config.name) else Entry()
+    advice = [f"The images are {size} pixels a side; data.image_size resizes them."]
+    if entry.made_for.size:
+        advice.append(f"The model was made for {entry.made_for.size}.")
+    if entry.has_small_stem and config.stem != "small" and not (config.pretrained or config.weights):
+        advice.append("model.stem=small takes smaller images.")
+    if config.args:
+        advice.append("Check model.args too.")
+    return f"{opening}\n{' '.join(advice)}"
 
 
-def _users_files() -> list[Path]:
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    paths = {
-        Path(file) for file in files if isinstance(file, str) and not file.endswith("_remote_module_non_scriptable.py")
-    }
-    return sorted(path for path in paths if _is_users(path))
-
-
-def _describe(error: BaseException) -> str:
+def _cause(error: BaseException) -> str:
     if isinstance(error, BadInput):
         return str(error)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(Path(frame.filename))]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(Path(frame.filename))]
     where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{where}"
 
 
-def main(name: str, classes: str, size: str, answer: str) -> int:
-    before = set(map(str, _users_files()))  # such as sitecustomize
+def reply(question: dict[str, Any]) -> dict[str, Any]:
+    """A name alone asks for its entry; with a located model, classes and a size it asks for the facts."""
+    name = question["name"]
     try:
-        facts = inspect_model(name, int(classes), int(size))
+        entry = describe(name) if build.in_library(name) else Entry()
+    except BadInput as error:
+        return {"refusal": str(error)}
+    if "model" not in question:
+        return {"answer": entry.model_dump()}
+    subject = ModelConfig.model_validate(question["model"]), question["classes"], question["size"]
+    try:
+        return {"answer": inspect_model(*subject).model_dump()}
     except (Exception, SystemExit) as error:
-        Path(answer).write_text(_describe(error))
-        return 1
-    files = {path: digest for path, digest in facts.files.items() if path not in before and ":" in name}
-    Path(answer).write_text(facts.model_copy(update={"files": files}).model_dump_json())
-    return 0
+        return {"refusal": _refusal(error, name, *subject)}
+
+
+def main() -> None:
+    questions, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    # A model's code may print, or read its input.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    while select.select([questions], [], [], _IDLE)[0] and (line := questions.readline()):
+        print(json.dumps(reply(json.loads(line))), file=replies, flush=True)
+    os._exit(0)  # unloading torch would take CPU time from a trial
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    main()

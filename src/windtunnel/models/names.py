@@ -1,26 +1,25 @@
-"""What model.name may say. This imports no torch, so that planning stays quick."""
+"""Finds the files that a model's config names. This imports no torch, so that planning stays quick."""
 
-from windtunnel.config.errors import BadInput, suggest
+from windtunnel.config.errors import BadInput
 from windtunnel.config.project import Project
 from windtunnel.config.resolved import ModelConfig
-
-BUILT_IN = ("resnet18", "tiny")
+from windtunnel.models.catalog import is_function
+from windtunnel.models.weights import fetch_weights
 
 
 def locate(config: ModelConfig, project: Project) -> ModelConfig:
-    """The config as `build_model` takes it: with absolute paths, to files that are on this machine."""
-    return config.model_copy(update={"name": _located_name(config.name, project)})
+    """The config as `build_model` takes it: with absolute paths, to files that are on this machine.
+
+    Pretrained weights are downloaded if they are missing, and `weights` names them.
+    """
+    weights = fetch_weights(config, project)
+    return config.model_copy(update={"name": located_name(config.name, project), "weights": weights and str(weights)})
 
 
-def _located_name(name: str, project: Project) -> str:
-    if name in BUILT_IN:
+def located_name(name: str, project: Project) -> str:
+    if not is_function(name):
         return name
     file, _, function = name.rpartition(":")
-    if not file.endswith(".py") or not function:
-        raise BadInput(
-            f"model.name is {name!r}; it takes auto, {', '.join(BUILT_IN)} or file.py:function."
-            + suggest(name, BUILT_IN)
-        )
     path = project.find(file)
     if not path.is_file():
         raise BadInput(f"model.name names {file}, and there is no such file. Give its path from {project.folder}.")

@@ -1,0 +1,34 @@
+"""The note in a trial's model.safetensors, which says how its weights were trained. This imports no torch."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ConfigDict, ValidationError
+from safetensors import SafetensorError, safe_open
+
+from windtunnel.config.resolved import Channels, Frozen, Stem
+
+_KEY = "windtunnel"  # only one: safetensors writes several in a random order, which would change the file's digest
+
+
+class Note(Frozen):
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+    format: Literal[1] = 1
+    stem: Stem
+    size: int
+    mean: Channels
+    std: Channels
+
+    def metadata(self) -> dict[str, str]:
+        """For safetensors' `metadata`."""
+        return {_KEY: self.model_dump_json()}
+
+
+def read_note(path: Path) -> Note | None:
+    """None for anyone else's file."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return Note.model_validate_json((file.metadata() or {}).get(_KEY, ""))
+    except (OSError, SafetensorError, ValidationError):
+        return None
