@@ -15,7 +15,7 @@ stages:
 
   download:
     cmd: python3 stages/download.py
-    deps: [build/wanted-data.json, stages/download.py, src/windtunnel/data]
+    deps: [build/wanted-data.json, stages/download.py, src/windtunnel/data, src/windtunnel/models]
     outs: [build/data.json]
 
   # plan.json holds a digest of the training code. remeasured.json keeps DVC from restoring superseded trials.
@@ -36,6 +36,7 @@ stages:
       - build/plan.json
       - build/data.json
       - build/remeasured.json
+      - build/trials.json
       - stages/profile_steps.py
       - src/windtunnel/study
       - src/windtunnel/cli
@@ -57,6 +58,7 @@ stages:
       - results/trials
       - results/plan.json
       - results/profiles.json
+      - results/claims.json
     metrics: [results/metrics.json]
 
   plot:
@@ -66,7 +68,9 @@ stages:
       - results/trials
       - results/plan.json
       - results/profiles.json
+      - results/claims.json
       - stages/plot.py
+      - src/windtunnel/study
       - src/windtunnel/report
       - src/windtunnel/tracking
     outs: [results/report.html, results/report.md, results/figures]

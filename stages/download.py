@@ -1,4 +1,4 @@
-"""Downloads or imports the data sets that the plan needs."""
+"""Downloads or imports the data sets and pretrained weights that the plan needs."""
 
 import checkout  # noqa: F401
 

@@ -10,8 +10,8 @@ from windtunnel.config.project import Project
 with plain_errors():
     plan, project = PLAN.read(), Project.here()
     trials = pipeline.train(plan, project)
-    if any(trial.status != "ok" for trial in trials):
+    if pipeline.unexpected(trials, plan.tolerates):
         # This stage must fail, or DVC would never retry them. DVC then stops, so the report is written here.
         pipeline.report(plan, trials, project, RESULTS)
-        pipeline.require_success(trials)
+        pipeline.require_success(trials, plan.tolerates)
     TRIALS.write(trials)

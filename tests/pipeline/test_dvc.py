@@ -33,7 +33,10 @@ def first_run(tmp_path_factory):
     (folder / ".dvc").mkdir()
     for part in PARTS:
         (shutil.copytree if (ROOT / part).is_dir() else shutil.copy)(ROOT / part, folder / part)
-    YAML().dump(Params(repeats=1, measure={"warm_up": False}).model_dump(), folder / "params.yaml")
+    YAML().dump(
+        Params(repeats=1, measure={"warm_up": False}, tracking={"log_model": False}).model_dump(),
+        folder / "params.yaml",
+    )
     call(folder, "git", "init")
     said = call(folder, "dvc", "repro")
     call(folder, "git", "add", ".")

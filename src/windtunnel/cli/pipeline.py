@@ -9,52 +9,70 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from windtunnel.config.errors import WindtunnelError
+from windtunnel.config.outcome import Status
 from windtunnel.config.project import Project
-from windtunnel.config.resolved import DataSource
+from windtunnel.config.resolved import DataSource, Frozen, ModelConfig
 from windtunnel.data.catalog import prepare
 from windtunnel.data.stored import DatasetInfo
-from windtunnel.study.plan import Plan
+from windtunnel.models.weights import fetch_weights
+from windtunnel.study.plan import Plan, copy_key
 from windtunnel.study.record import Profile, Trial
 from windtunnel.study.store import Store
 from windtunnel.training.job import TRACE
 
 log = logging.getLogger(__name__)
-Wanted = list[tuple[DataSource, str | None]]  # with the digest of the copy at its path
+
+
+class Wanted(Frozen):
+    """All that a plan needs from outside. DVC downloads again when this changes."""
+
+    data: tuple[tuple[DataSource, str | None], ...]  # with the digest of the copy at its path
+    pretrained: tuple[str, ...]  # models' names
 
 
 def wanted_data(plan: Plan) -> Wanted:
-    sources = {variant.config.data.source for variant in plan.variants}
-    return [(source, plan.copies.get(source.path or "")) for source in sorted(sources, key=str)]
+    configs = [variant.config for variant in plan.variants]
+    sources = sorted({config.data.source for config in configs}, key=str)
+    models = {config.model.name for config in configs if config.model.pretrained and config.model.weights is None}
+    return Wanted(
+        data=tuple((source, plan.copies.get(copy_key(source))) for source in sources), pretrained=tuple(sorted(models))
+    )
 
 
 def download(wanted: Wanted, project: Project) -> list[DatasetInfo]:
-    infos = [prepare(source, project).info for source, _ in wanted]
+    infos = [prepare(source, project).info for source, _ in wanted.data]
     for info in infos:
         log.info("Data %s: %s training and %s test images.", info.name, f"{info.train:,}", f"{info.test:,}")
+    for name in wanted.pretrained:
+        fetch_weights(ModelConfig(name=name, pretrained=True), project)
     return infos
 
 
 def train(plan: Plan, project: Project, fresh: bool = False) -> list[Trial]:
+    from windtunnel.cli.announce import announce_work
     from windtunnel.cli.progress import ProgressView
+    from windtunnel.study.estimate import outlook
     from windtunnel.study.schedule import run_rounds
     from windtunnel.study.sitting import Sitting, sole_use
     from windtunnel.tracking.tracker import Tracker
 
-    with (
-        sole_use(project),
-        Tracker(project, plan.params) as tracker,
-        ProgressView(plan, Store(project)) as view,
-    ):
-        return run_rounds(Sitting(plan, project, (view, tracker), fresh))
+    with sole_use(project), Tracker(project, plan.params) as tracker:
+        view = ProgressView(plan, Store(project))
+        sitting = Sitting(plan, project, (view, tracker), fresh)
+        ahead = outlook(sitting)
+        announce_work(plan, ahead)
+        with view:
+            return run_rounds(sitting, ahead.failed_before)
 
 
-def profile(plan: Plan, project: Project, out: Path, fresh: bool = False) -> list[Profile]:
-    """Also copies each profile's trace to out/traces."""
+def profile(plan: Plan, trials: Sequence[Trial], project: Project, out: Path, fresh: bool = False) -> list[Profile]:
+    """Of the variants that got through a trial. Also copies each profile's trace to out/traces."""
     from windtunnel.study.sitting import Sitting, sole_use
 
+    trained = {trial.variant for trial in trials if trial.status in ("ok", "diverged") and plan.params.measure.profile}
     with sole_use(project):
         sitting = Sitting(plan, project, fresh=fresh)
-        profiles = [sitting.profile(variant) for variant in plan.variants if plan.params.measure.profile]
+        profiles = [sitting.profile(variant) for variant in plan.variants if variant.name in trained]
     (out / "traces").mkdir(parents=True, exist_ok=True)
     for stale in (out / "traces").glob(f"*.{TRACE}"):
         stale.unlink()
@@ -92,24 +110,28 @@ def plot(project: Project, out: Path) -> None:
 
 
 def show(out: Path) -> None:
-    from windtunnel.report.terminal import answer, print_verdicts
+    from windtunnel.report.terminal import answer, print_results
     from windtunnel.study.results import read_results
 
     results = read_results(out)
     print(f"\n{results.plan.question}\n{answer(results)}\n")
-    print_verdicts(results.summary)
+    print_results(results)
     print(f"\nReport: {out / 'report.html'}")
 
 
 def report(plan: Plan, trials: Sequence[Trial], project: Project, out: Path, fresh: bool = False) -> None:
     """All that follows the training."""
-    aggregate(plan, trials, profile(plan, project, out, fresh), out)
+    aggregate(plan, trials, profile(plan, trials, project, out, fresh), out)
     plot(project, out)
     show(out)
 
 
-def require_success(trials: Sequence[Trial]) -> None:
-    if bad := [trial for trial in trials if trial.status != "ok"]:
+def unexpected(trials: Sequence[Trial], tolerated: Sequence[Status] = ()) -> list[Trial]:
+    return [trial for trial in trials if trial.status not in ("ok", *tolerated)]
+
+
+def require_success(trials: Sequence[Trial], tolerated: Sequence[Status] = ()) -> None:
+    if bad := unexpected(trials, tolerated):
         raise WindtunnelError(
             f"{len(bad)} of {len(trials)} trials did not finish. The first, {bad[0].variant} with seed "
             f"{bad[0].seed}: {bad[0].error}"

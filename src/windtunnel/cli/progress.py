@@ -23,12 +23,14 @@ class ProgressView:
     """An `Observer`."""
 
     def __init__(self, plan: Plan, store: Store) -> None:
-        self._store = store
+        self._store, self._tolerated = store, plan.tolerates
+        self._timing_only = {variant.name for variant in plan.variants if variant.timing_only}
         rounds = plan.params.repeats
         # How many trials each variant still has; unknown while the verdicts decide the rounds.
         self._left = None if rounds == "auto" else {variant.name: rounds for variant in plan.variants}
         self._total = None if self._left is None else sum(self._left.values())
         self._seconds: dict[str, list[float]] = {}
+        self._means: dict[str, float] = {}
         self._done = self._reused = 0
         self._name, self._epochs = "", 1
         self._began = self._logged = 0.0
@@ -62,6 +64,7 @@ class ProgressView:
         self._began = self._logged = time.monotonic()
         title = f"{trial.variant}, seed {trial.seed}"
         self._bars.update(self._trial, description=title, completed=0, status="starting", visible=True)
+        self._update_study(0.0, None)
         if self._bars.disable:
             log.info("%s Training %s", self._position(self._done + 1), title)
 
@@ -76,7 +79,8 @@ class ProgressView:
         self.progressed(epoch.epoch / self._epochs)
         if self._bars.disable and time.monotonic() - self._logged > LOG_SECONDS:
             self._logged = time.monotonic()
-            log.info("  epoch %d of %d: accuracy %.2f%%", epoch.epoch, self._epochs, 100 * epoch.accuracy)
+            reached = "" if self._name in self._timing_only else f": accuracy {100 * epoch.accuracy:.2f}%"
+            log.info("  epoch %d of %d%s", epoch.epoch, self._epochs, reached)
 
     def sampled(self, sample: Sample) -> None:
         if self._first is None:
@@ -84,13 +88,22 @@ class ProgressView:
 
     def trial_ended(self, trial: Trial) -> None:
         self._count(trial)
+        self._update_study(0.0, None)
         title = f"{self._position(self._done)} {trial.variant}, seed {trial.seed}"
         if trial.accuracy is not None and trial.images_per_second is not None:
-            rate = f"{trial.images_per_second:,.0f} images/s"
-            log.info("%s: %.2f%% in %.1f s, %s", title, 100 * trial.accuracy, trial.seconds.total, rate)
+            log.info("%s: %s", title, self._figures(trial, trial.accuracy, trial.images_per_second))
+            for remark in trial.remarks:
+                log.warning("%s, seed %d: %s", trial.variant, trial.seed, remark)
         else:
             log_file = self._store.trials.folder(trial.id) / "log.txt"
-            log.error("%s: %s. %s Its log is %s", title, trial.status.replace("_", " "), trial.error, log_file)
+            level = logging.WARNING if trial.status in self._tolerated else logging.ERROR
+            log.log(level, "%s: %s. %s Its log is %s", title, trial.status.replace("_", " "), trial.error, log_file)
+
+    def _figures(self, trial: Trial, accuracy: float, rate: float) -> str:
+        reached = "timing only," if trial.variant in self._timing_only else f"{100 * accuracy:.2f}% in"
+        times = "once" if trial.resumed == 1 else f"{trial.resumed} times"
+        resumed = f" (resumed {times}, so its time is not used)" if trial.resumed else ""
+        return f"{reached} {trial.seconds.total:.1f} s, {rate:,.0f} images/s{resumed}"
 
     def trial_interrupted(self) -> None:
         self._bars.update(self._trial, visible=False)
@@ -102,22 +115,25 @@ class ProgressView:
     def _count(self, trial: Trial) -> None:
         self._done += 1
         self._seconds.setdefault(trial.variant, []).append(trial.seconds.total)
-        if self._left is not None:
+        self._means[trial.variant] = fmean(self._seconds[trial.variant])
+        if self._left is not None and self._total is not None:
             self._left[trial.variant] -= 1
+            if trial.status == "out_of_memory":  # its later rounds are dropped
+                self._total -= self._left.pop(trial.variant)
         self._bars.update(self._trial, visible=False)
-        self._update_study(0.0, None)
 
     def _update_study(self, share: float, trial_left: float | None) -> None:
         """A variant that has not run yet is expected to take as long as the others."""
-        known = {name: fmean(seconds) for name, seconds in self._seconds.items()}
+        known = dict(self._means)
         if trial_left is not None:
             known.setdefault(self._name, time.monotonic() - self._began + trial_left)
         left = None
         if self._left is not None and known:
-            left = sum(count * known.get(name, fmean(known.values())) for name, count in self._left.items())
+            usual = fmean(known.values())
+            left = sum(count * known.get(name, usual) for name, count in self._left.items())
             left = max(left - (time.monotonic() - self._began if share else 0), trial_left or 0)
         status = self._position(self._done) + _remaining(left)
-        self._bars.update(self._study, completed=self._done + share, status=status)
+        self._bars.update(self._study, total=self._total, completed=self._done + share, status=status)
 
     def _position(self, number: int) -> str:
         return f"[{number}/{self._total}]" if self._total else f"[{number}]"

@@ -2,40 +2,73 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from windtunnel.report import claims, wording
 from windtunnel.report import numbers as n
-from windtunnel.report import wording
-from windtunnel.report.conclusion import conclusion, rivals, timing_only
+from windtunnel.report.conclusion import rivals, timing_only
+from windtunnel.report.headline import group_name, headline
+from windtunnel.study.claims.findings import Finding
+from windtunnel.study.results import Results
 from windtunnel.study.verdicts.summary import Comparison, Effect, Summary, VariantSummary
 
-if TYPE_CHECKING:
-    from windtunnel.study.results import Results
-
 STYLES = {"faster": "bold blue", "kept": "bold blue", "slower": "bold red", "lost": "bold red"}
+STYLES |= {"holds": "bold blue", "does not hold here": "bold red"}
 ASCII = str.maketrans({"×": "x", "→": "->", n.MINUS: "-", n.UNKNOWN: "-"})
 Row = tuple[str, list[Text]]
 
 
-def answer(results: "Results") -> str:
-    return printable(conclusion(results.summary))
+def answer(results: Results) -> str:
+    return printable(headline(results))
+
+
+def print_results(results: Results) -> None:
+    """The verdicts of each group, what was left out, and the claims."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    groups, summary = results.groups(), results.summary
+    for number, group in enumerate(groups):
+        if len(groups) > 1:
+            console.print(("\n" if number else "") + printable(f"{group_name(group)}:"), soft_wrap=True)
+        print_verdicts(group.summary)
+    if results.plan.within:
+        _print_steps(summary, console)
+    for names, reason in wording.gathered(((v.name, v.reason) for v in results.plan.not_run), 0, most=4):
+        console.print(printable(f"Not run ({names}): {reason}."), soft_wrap=True)
+    for finding in results.findings:
+        console.print(_finding(finding), soft_wrap=True)
+
+
+def _finding(finding: Finding) -> Text:
+    claim = finding.claim
+    figures = printable(f"Published: {claim.published}. Measured: {claims.measured(finding)}")
+    why = printable(f"{finding.reason} {claims.rule(claim) if finding.outcome != 'not testable here' else ''}")
+    verdict = (finding.outcome.capitalize(), STYLES.get(finding.outcome, "bold"))
+    return Text.assemble("\n", verdict, f": {printable(claim.text)}\n  {figures}\n  ", (why, "dim"))
 
 
 def print_verdicts(summary: Summary) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
-    rows = [(variant.name, _cells(variant, summary)) for variant in summary.variants]
+    reference = summary.variant(summary.reference)
+    rows = [(_label(variant), _cells(variant, reference)) for variant in summary.variants]
     console.print(_table(["Variant", "Total time", "Speed-up", "Accuracy", "Change, points"], rows, console.width))
+    _print_steps(summary, console)
+    for line in _footnotes(summary):
+        console.print(printable(line), soft_wrap=True)
+
+
+def _print_steps(summary: Summary, console: Console) -> None:
     for heading, steps in _steps(summary).items():
         if steps:
             console.print()
             console.print(_table([heading, "Speed-up", "Change, points"], steps, console.width))
-    for line in _footnotes(summary):
-        console.print(printable(line), soft_wrap=True)
+
+
+def _label(one: Comparison) -> str:
+    return f"{one.name} ({other})" if (other := wording.other_work(one)) else one.name
 
 
 def _table(headings: Sequence[str], rows: Sequence[Row], width: int) -> Table:
@@ -55,27 +88,28 @@ def printable(text: str) -> str:
     return line.translate(ASCII).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _cells(variant: VariantSummary, summary: Summary) -> list[Text]:
-    time = Text(printable(n.duration(variant.means.seconds.total)))
+def _cells(variant: VariantSummary, reference: VariantSummary) -> list[Text]:
+    time = Text(printable(wording.mean_time(variant)))
     accuracy = Text(printable(n.percent(None if timing_only(variant) else variant.means.accuracy)))
     if not variant.finished:
         return [time, Text(wording.unfinished(variant)), accuracy, Text()]
-    if variant.name == summary.reference:
+    if variant.name == reference.name:
         return [time, Text("reference"), accuracy, Text()]
-    speed, change = _compared(variant, variant.time_verdict, variant.accuracy_verdict, timing_only(variant))
+    unscored = timing_only(variant) or timing_only(reference)
+    speed, change = _compared(variant, variant.time_verdict, variant.accuracy_verdict, unscored)
     return [time, speed, accuracy, change]
 
 
 def _steps(summary: Summary) -> dict[str, list[Row]]:
     """A ladder's rungs and a grid's effects, under their headings."""
+    unscored = {variant.name for variant in summary.variants if timing_only(variant)}
 
     def rung(one: Comparison) -> Row:
-        synthetic = any(timing_only(summary.variant(name)) for name in (one.name, one.against))
-        return one.name, _compared(one, one.time_verdict, one.accuracy_verdict, synthetic)
+        synthetic = one.name in unscored or one.against in unscored
+        return _label(one), _compared(one, one.time_verdict, one.accuracy_verdict, synthetic)
 
     def effect(one: Effect) -> Row:
-        synthetic = any(map(timing_only, summary.variants))
-        return wording.effect_name(one), _compared(one, wording.effect_verdict(one), "", synthetic)
+        return wording.effect_name(one), _compared(one, wording.effect_verdict(one), "", bool(unscored))
 
     return {
         "Rung, against the one before": [*map(rung, summary.rungs)],
@@ -91,6 +125,8 @@ def _clear_interactions(summary: Summary) -> list[Effect]:
 def _compared(one: Comparison | Effect, time: str, accuracy: str, synthetic: bool) -> list[Text]:
     speed = _judged(n.times(one.speedup.estimate), time, wording.speedup_range(one.speedup))
     change = _judged(n.points(one.accuracy_change.estimate), accuracy, wording.change_range(one.accuracy_change))
+    if isinstance(one, Comparison) and "test_set" in one.differs_in:
+        change = Text("not compared")
     return [speed, Text("timing only") if synthetic else change]
 
 
@@ -121,7 +157,7 @@ def _unsettled(variant: VariantSummary) -> str:
     if variant.pairs < 2:
         return variant.time_reason
     wanted = {"time": variant.time_more_rounds} if variant.time_verdict == "unresolved" else {}
-    if variant.accuracy_verdict == "unresolved" and not timing_only(variant):
+    if variant.accuracy_verdict == "unresolved" and not timing_only(variant) and "test_set" not in variant.differs_in:
         wanted["accuracy"] = variant.accuracy_more_rounds
     parts = [f"{what} (about {n.counted(more, 'more round')})" if more else what for what, more in wanted.items()]
     return f"{n.listed(parts)}." if parts else ""

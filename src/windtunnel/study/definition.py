@@ -1,30 +1,22 @@
-"""A study file, and the overrides of each of its variants."""
+"""A study at one scale, and the overrides of each of its variants."""
 
 import itertools
 import math
 import re
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
-from windtunnel.config.environment import PACKAGE
 from windtunnel.config.errors import BadInput, suggest
-from windtunnel.config.load import CONFIG_KEYS, known_keys, read_mapping
+from windtunnel.config.outcome import Status
 from windtunnel.config.project import Project
 from windtunnel.config.resolved import spell
+from windtunnel.study.cells import Cells
+from windtunnel.study.claims.claim import Claim
+from windtunnel.study.claims.reading import read_claims
+from windtunnel.study.library import find_study, read_overrides, read_study
 
 MOST_VARIANTS = 1000
-_KINDS: dict[str, tuple[type, str]] = {
-    "question": (str, "a sentence"),
-    "base": (dict, "overrides, as in {model.name: resnet18}"),
-    "reference": (object, "a variant's name"),
-    "variants": (dict, "names with their overrides, as in {plain: {train.amp: off}}"),
-    "grid": (dict, "keys with their values, as in {train.batch_size: [64, 256]}"),
-    "ladder": (bool, "true or false"),
-    "several_gpus_only": (list, "a list of variants' names"),
-}
-# A wheel has the studies inside the package; a checkout has them beside src/.
-_PACKAGED = PACKAGE / "studies" if (PACKAGE / "studies").is_dir() else PACKAGE.parents[1] / "studies"
+_TOLERABLE = ("out_of_memory", "diverged")
 
 
 @dataclass(frozen=True)
@@ -41,86 +33,96 @@ class Study:
     reference: str
     ladder: bool
     entries: tuple[Entry, ...]
+    source: str | None = None
+    notes: tuple[str, ...] = ()
+    scale: str | None = None  # None for a study that has only one
+    scaled: dict[str, Any] = field(default_factory=dict)  # what the scale overrides in every variant
+    run: dict[str, Any] = field(default_factory=dict)  # and what it sets for the whole run
+    thinned: int = 0  # variants that the scale leaves out
+    within: tuple[str, ...] = ()
+    about_gpus: bool = False
+    tolerates: tuple[Status, ...] = ()
+    claims: tuple[Claim, ...] = ()
 
 
 def load_study(name: str, values: dict[str, Any], gpus: int, project: Project) -> Study:
-    """`values` are the dotted parameters, which `${key}` refers to."""
-    path = _find(name, project)
-    spec = _checked(read_mapping(path), path.name)
-    named = _named_variants(spec, gpus, path.name)
-    grid = _grid(spec, path.name)
-    if not named and not grid:
-        raise BadInput(f"{path.name} has no variants. Add `variants` or a `grid`.")
-    if max(len(named), 1) * math.prod(map(len, grid.values())) > MOST_VARIANTS:
-        raise BadInput(f"{path.name} has more than {MOST_VARIANTS} variants. Split it into several studies.")
-    base = _overrides(spec.get("base"), f"{path.name}, base")
-    entries = tuple(
-        Entry(
-            entry.name,
-            {k: _substitute(v, values, path.name) for k, v in (base | entry.overrides).items()},
-            entry.cell,
-        )
-        for entry in _cross(named, grid)
-    )
-    if len({entry.name for entry in entries}) < len(entries):
-        raise BadInput(f"{path.name} gives two variants the same name. Remove the repeated name or grid value.")
+    """`values` are the dotted parameters, which choose the scale and which `${key}` refers to."""
+    path = find_study(name, project)
+    return define(path.stem, read_study(path, project), values, gpus, path.name)
+
+
+def define(name: str, spec: dict[str, Any], values: dict[str, Any], gpus: int, where: str) -> Study:
+    scale = spec["scales"].get(values["scale"], {})
+    every = _entries(spec, spec.get("base", {}) | scale.get("base", {}), values, where)
+    cells = Cells({entry.name: entry.cell for entry in every})
+    cells.require_factors(spec.get("within", ()), f"{where}, within")
+    whole = _only(_for_machine(every, spec, gpus, where), spec.get("only"), cells, f"{where}, only")
+    entries = _only(whole, scale.get("only"), cells, f"{where}, scale {values['scale']}, only")
+    if not entries:
+        raise BadInput(f"{where} leaves no variant to train here. Widen `only` or `several_gpus_only`.")
     return Study(
-        name=path.stem,
-        question=" ".join(spec.get("question", "Which variant is fastest, and at what accuracy?").split()),
-        reference=_reference(spec.get("reference"), entries, path.name),
+        name=name,
+        question=_sentence(spec.get("question", "Which variant is fastest, and at what accuracy?"), where),
+        reference=_reference(spec.get("reference"), entries, cells, where),
         ladder=spec.get("ladder", False),
-        entries=entries,
+        entries=tuple(entries),
+        source=_sentence(spec["source"], where) if "source" in spec else None,
+        notes=tuple(_sentence(note, where) for note in spec.get("notes", ())),
+        scale=values["scale"] if spec["scales"] else None,
+        scaled=scale.get("base", {}),
+        run=scale.get("run", {}),
+        thinned=len(whole) - len(entries),
+        within=tuple(spec.get("within", ())),
+        about_gpus=spec.get("about_gpus", False),
+        tolerates=_tolerated(spec.get("tolerates", []), where),
+        claims=read_claims(spec.get("claims", []), cells, where),
     )
 
 
-def _find(name: str, project: Project) -> Path:
-    for given in (f"studies/{name}.yaml", f"studies/{name}.yml", f"studies/{name}", name):
-        if (path := project.find(given)).is_file():
-            return path
-    if (path := _PACKAGED / f"{name}.yaml").is_file():
-        return path
-    names = sorted({path.stem for folder in (project.find("studies"), _PACKAGED) for path in folder.glob("*.y*ml")})
-    raise BadInput(f"study is {name}; it takes a file's path or one of {', '.join(names)}.{suggest(name, names)}")
+def _sentence(text: Any, where: str) -> str:
+    if not isinstance(text, str):
+        raise BadInput(f"{where}: notes takes a list of sentences. Put quotes around one that has a colon in it.")
+    return " ".join(text.split())
 
 
-def _checked(spec: dict[Any, Any], where: str) -> dict[str, Any]:
-    for key, value in spec.items():
-        if key not in _KINDS:
-            raise BadInput(f"{where}: a study has no key {key}; it has {', '.join(_KINDS)}.{suggest(str(key), _KINDS)}")
-        if value is not None and not isinstance(value, _KINDS[key][0]):
-            raise BadInput(f"{where}: {key} takes {_KINDS[key][1]}.")
-    if spec.get("ladder") and spec.get("grid"):
-        raise BadInput(f"{where} is both a ladder and a grid. Keep one of the two.")
-    return {key: value for key, value in spec.items() if value is not None}
+def _tolerated(given: list[Any], where: str) -> tuple[Status, ...]:
+    for status in given:
+        if status not in _TOLERABLE:
+            raise BadInput(f"{where}: tolerates takes {' and '.join(_TOLERABLE)}, not {spell(status)}.")
+    return tuple(given)
 
 
-def _overrides(given: Any, where: str) -> dict[str, Any]:
-    if not isinstance(given, dict | None):
-        raise BadInput(f"{where} takes overrides, as in {{train.amp: off}}.")
-    overrides = known_keys(given or {}, where)
-    for key in overrides:
-        if key not in CONFIG_KEYS:
-            raise BadInput(f"{where}: {key} holds for the whole run. Set it in params.yaml or with -S.")
-    return overrides
+def _entries(spec: dict[str, Any], base: dict[str, Any], values: dict[str, Any], where: str) -> list[Entry]:
+    named, beside = (_named(spec.get(key, {}), spec.get("ladder", False), where) for key in ("variants", "beside_grid"))
+    grid = _grid(spec, where)
+    if not named and not grid:
+        raise BadInput(f"{where} has no variants. Add `variants` or a `grid`.")
+    if max(len(named), 1) * math.prod(map(len, grid.values())) + len(beside) > MOST_VARIANTS:
+        raise BadInput(f"{where} has more than {MOST_VARIANTS} variants. Split it into several studies.")
+    entries = [
+        Entry(entry.name, {k: _substitute(v, values, where) for k, v in (base | entry.overrides).items()}, entry.cell)
+        for entry in (*_cross(named, grid), *beside)
+    ]
+    if len({entry.name for entry in entries}) < len(entries):
+        raise BadInput(f"{where} gives two variants the same name. Remove the repeated name or grid value.")
+    return entries
 
 
-def _named_variants(spec: dict[str, Any], gpus: int, where: str) -> list[Entry]:
+def _named(variants: dict[Any, Any], ladder: bool, where: str) -> list[Entry]:
     entries: list[Entry] = []
-    for key, given in spec.get("variants", {}).items():
+    for key, given in variants.items():
         name = spell(key).strip()
         if not name or not name.isprintable():
             raise BadInput(f"{where}: a variant is named {name!r}. Give it a name of printable characters.")
-        below = entries[-1].overrides if entries and spec.get("ladder") else {}
-        entries.append(Entry(name, below | _overrides(given, f"{where}, variant {name}"), {}))
-    names = [entry.name for entry in entries]
-    optional = [spell(name) for name in spec.get("several_gpus_only", ())]
-    for name in set(optional) - set(names):
-        raise BadInput(f"{where}: several_gpus_only names {name}, which is no variant.{suggest(name, names)}")
-    return [entry for entry in entries if gpus > 1 or entry.name not in optional]
+        below = entries[-1].overrides if entries and ladder else {}
+        entries.append(Entry(name, below | read_overrides(given, f"{where}, variant {name}"), {}))
+    return entries
 
 
 def _grid(spec: dict[str, Any], where: str) -> dict[str, list[Any]]:
-    grid = _overrides(spec.get("grid"), f"{where}, grid")
+    grid = spec.get("grid", {})
+    if spec.get("ladder") and (grid or spec.get("within")):
+        raise BadInput(f"{where} is both a ladder and a grid. Keep one of the two.")
     for key, levels in grid.items():
         if not isinstance(levels, list) or not levels:
             raise BadInput(f"{where}, grid: {key} takes a list of values, as in [64, 256].")
@@ -148,11 +150,27 @@ def _substitute(value: Any, values: dict[str, Any], where: str) -> Any:
     return values[link[1]] if link else value
 
 
-def _reference(given: Any, entries: tuple[Entry, ...], where: str) -> str:
-    """In a grid, a variant's name stands for its first cell."""
-    name = entries[0].name if given is None else spell(given).strip()
+def _for_machine(entries: list[Entry], spec: dict[str, Any], gpus: int, where: str) -> list[Entry]:
+    names = [entry.cell.get("variant", entry.name) for entry in entries]
+    optional = {spell(name) for name in spec.get("several_gpus_only", ())}
+    for name in optional - set(names):
+        raise BadInput(f"{where}: several_gpus_only names {name}, which is no variant.{suggest(name, names)}")
+    return [entry for entry, name in zip(entries, names, strict=True) if gpus > 1 or name not in optional]
+
+
+def _only(entries: list[Entry], choices: list[Any] | None, cells: Cells, where: str) -> list[Entry]:
+    if choices is None:
+        return entries
+    kept = {name for choice in choices for name in cells.matching(choice, where)}
+    return [entry for entry in entries if entry.name in kept]
+
+
+def _reference(given: Any, entries: list[Entry], cells: Cells, where: str) -> str:
+    """A choice of several cells stands for the first of them."""
+    if given is None:
+        return entries[0].name
+    chosen = set(cells.matching(given, f"{where}, reference"))
     for entry in entries:
-        if name in (entry.name, entry.cell.get("variant")):
+        if entry.name in chosen:
             return entry.name
-    names = [entry.name for entry in entries]
-    raise BadInput(f"{where}: the reference is {name}; it takes one of {', '.join(names[:20])}.{suggest(name, names)}")
+    raise BadInput(f"{where}: the reference, {spell(given)}, is left out here. Keep it in `only`, or choose another.")

@@ -3,8 +3,10 @@
 from typing import Literal
 
 from windtunnel.config.machine import Machine
+from windtunnel.config.outcome import Status
 from windtunnel.config.params import Params
-from windtunnel.config.resolved import Config, Frozen
+from windtunnel.config.resolved import Config, DataSource, Frozen, spell
+from windtunnel.study.claims.claim import Claim
 
 
 class Variant(Frozen):
@@ -20,6 +22,28 @@ class Variant(Frozen):
     has_batch_norm: bool
     flops_per_image: int | None  # forward and backward
     code_digest: str  # of the training code and the user's model files
+    layers: int | None = None
+    eval_samples: int | None = None
+    against: str | None = None  # its own group's reference, in a study that compares within groups
+    stand_ins: tuple[Literal["weights", "images"], ...] = ()  # what measure.timing_only replaced by random ones
+    sliced: bool = False  # data.path holds only a part of a published data set
+
+    @property
+    def timing_only(self) -> bool:
+        return bool(self.stand_ins) or self.config.data.name == "synthetic"
+
+
+class NotRun(Frozen):
+    """A variant that this machine is too small for."""
+
+    name: str
+    cell: dict[str, str]
+    reason: str  # as in "needs 4 GPUs"
+
+
+def copy_key(source: DataSource) -> str:
+    """One path can give several data sets."""
+    return spell(tuple(source))
 
 
 class Plan(Frozen):
@@ -32,8 +56,27 @@ class Plan(Frozen):
     variants: tuple[Variant, ...]
     params: Params
     machine: Machine
-    copies: dict[str, str] = {}  # each data.path's digest
+    copies: dict[str, str] = {}  # the digest of each data set that is read from data.path
     notices: tuple[str, ...] = ()  # about the whole study; the console and the report show them
+    not_run: tuple[NotRun, ...] = ()
+    scale: str | None = None  # None for a study that has only one
+    within: tuple[str, ...] = ()  # only variants with the same levels of these factors are compared
+    tolerates: tuple[Status, ...] = ()  # endings that are findings, and don't fail the run
+    source: str | None = None
+    notes: tuple[str, ...] = ()  # where the study fills in for its source, or departs from it
+    about_gpus: bool = False
+    claims: tuple[Claim, ...] = ()
+
+    @property
+    def timing_only(self) -> bool:
+        return any(variant.timing_only for variant in self.variants)
 
     def variant(self, name: str) -> Variant:
         return next(variant for variant in self.variants if variant.name == name)
+
+    def groups(self) -> list["Plan"]:
+        """A plan for each set of variants that share a reference."""
+        members: dict[str, list[Variant]] = {self.reference: []}
+        for variant in self.variants:
+            members.setdefault(variant.against or self.reference, []).append(variant)
+        return [self.model_copy(update={"reference": name, "variants": tuple(own)}) for name, own in members.items()]

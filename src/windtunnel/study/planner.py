@@ -1,7 +1,7 @@
 """Turns the parameters and a study into a plan. Every mistake that can be found without training is found here."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from windtunnel.config.errors import BadInput
@@ -11,43 +11,62 @@ from windtunnel.config.params import Params
 from windtunnel.config.project import Project
 from windtunnel.config.resolved import DataSource, spell
 from windtunnel.data.catalog import expected, prepare
+from windtunnel.data.cifar import CIFARS
+from windtunnel.data.subset import subset_sizes
 from windtunnel.study.checks import machine_refusals, notices, refusals
 from windtunnel.study.definition import Entry, Study, load_study
-from windtunnel.study.plan import Plan, Variant
-from windtunnel.study.resolve import resolve, setting_for
+from windtunnel.study.plan import NotRun, Plan, Variant, copy_key
+from windtunnel.study.resolve import Setting, resolve, resolve_launch, setting_for
+from windtunnel.study.stand_ins import stand_in_notices, with_stand_ins
 
 SINGLE = Study("single", "How fast is this config, and how accurate?", "single", False, (Entry("single", {}, {}),))
+_DEFAULTS = dotted(Params())
 
 
-def make_plan(params: Params, machine: Machine, project: Project, study: Study | None = None) -> Plan:
-    """Plans `study`, or else the one that the parameters name."""
+def make_plan(
+    params: Params, machine: Machine, project: Project, study: Study | None = None, typed: Iterable[str] = ()
+) -> Plan:
+    """Plans `study`, or else the one that the parameters name. `typed` are the command line's KEY=VALUE overrides."""
     _refuse(list(machine_refusals(machine)))
-    values = dotted(params)
-    study = study or load_study(params.study, values, len(machine.gpus), project)
-    asked = {entry.name: make_params(values | entry.overrides, f"Variant {entry.name}: ") for entry in study.entries}
-    planned = [_variant(entry, asked[entry.name], params, machine, project) for entry in study.entries]
-    variants, idle = _without_idle_rungs(planned, study.reference) if study.ladder else (planned, [])
+    study = study or load_study(params.study, dotted(params), len(machine.gpus), project)
+    params, scale_notices = _at_scale(params, study, typed)
+    resolver = _Resolver(params, machine, project, study)
+    outcomes = [resolver.variant(entry) for entry in study.entries]
+    planned = [outcome for outcome in outcomes if isinstance(outcome, Variant)]
+    not_run = [outcome for outcome in outcomes if isinstance(outcome, NotRun)]
+    reference = _reference(study, planned, not_run)
+    variants, idle = _without_idle_rungs(planned, reference) if study.ladder else (planned, [])
+    sources = dict.fromkeys(variant.config.data.source for variant in variants)
+    copies = {source: prepare(source, project).info for source in sources if source.path is not None}
     return Plan(
         study=study.name,
         question=study.question,
-        reference=study.reference,
-        own=_own(variants, params, machine, project),
+        reference=reference,
+        own=resolver.own(variants),
         ladder=study.ladder,
-        variants=tuple(variants),
+        variants=tuple(_grouped(variants, reference, study.within)),
         params=params,
         machine=machine,
-        copies={
-            data.path: prepare(data.source, project).info.digest
-            for data in (variant.config.data for variant in variants)
-            if data.path is not None
-        },
+        copies={copy_key(source): info.digest for source, info in copies.items()},
         notices=(
             *_stand_in_notice(params, machine, variants),
+            *stand_in_notices(variants),
             *_slice_notices(variants, project),
-            *_override_notices(study.name, values, variants),
+            *dict.fromkeys(notice for info in copies.values() for notice in info.notices),
+            *scale_notices,
+            *_not_run_notices(not_run, study.reference, reference),
+            *_override_notices(study.name, resolver.values, variants),
             *idle,
             *_twin_notices(variants),
         ),
+        not_run=tuple(not_run),
+        scale=study.scale,
+        within=study.within,
+        tolerates=study.tolerates,
+        source=study.source,
+        notes=study.notes,
+        about_gpus=study.about_gpus,
+        claims=study.claims,
     )
 
 
@@ -56,7 +75,7 @@ def applying_to_file(plan: Plan, project: Project, without: tuple[str, ...] = ()
     try:
         on_file = dotted(load_params(project))
     except BadInput:  # `-S` replaced a wrong value
-        on_file = dotted(Params())
+        on_file = _DEFAULTS
     values = {key: spell(value) for key, value in _config_keys(dotted(plan.params)).items() if key not in without}
     variants = []
     for variant in plan.variants:
@@ -70,25 +89,123 @@ def _refuse(reasons: list[str], where: str = "") -> None:
         raise BadInput("\n".join(where + reason for reason in reasons))
 
 
-def _variant(entry: Entry, asked: Params, params: Params, machine: Machine, project: Project) -> Variant:
-    setting = setting_for(asked, machine, project)
-    config = resolve(asked, setting)
-    _refuse(list(refusals(config, setting)), f"Variant {entry.name}: " if entry.overrides else "")
-    values = _config_keys(dotted(asked))
-    return Variant(
-        name=entry.name,
-        config=config,
-        automatic=tuple(key for key, value in values.items() if value == "auto"),
-        changes={k: v for k, v in _differences(values, dotted(Params())).items() if k != "data.path"},
-        apply=_differences(values, dotted(params)),
-        cell=entry.cell,
-        notices=tuple(notices(asked, config, setting)),
-        train_samples=setting.train_samples,
-        steps=config.train.epochs * -(-setting.train_samples // config.effective_batch),
-        has_batch_norm=setting.facts.has_batch_norm,
-        flops_per_image=setting.facts.flops_per_image,
-        code_digest=setting.code_digest,
-    )
+class _Resolver:
+    """Looks at each pair of model and data once, however many variants share it."""
+
+    def __init__(self, params: Params, machine: Machine, project: Project, study: Study) -> None:
+        self.params, self.machine, self.project, self.study = params, machine, project, study
+        self.values = dotted(params)
+        self._settings: dict[str, Setting] = {}
+
+    def variant(self, entry: Entry) -> Variant | NotRun:
+        asked = make_params(self.values | entry.overrides, f"Variant {entry.name}: ")
+        if reason := self._shortfall(asked):
+            return NotRun(name=entry.name, cell=entry.cell, reason=reason)
+        used, stand_ins = with_stand_ins(asked, self.machine, self.project)
+        setting = self._setting(used)
+        config = resolve(used, setting)
+        _refuse(list(refusals(config, setting)), f"Variant {entry.name}: " if entry.overrides else "")
+        values = _config_keys(dotted(asked))
+        changes = {key: value for key, value in _differences(values, _DEFAULTS).items() if key != "data.path"}
+        data = config.data
+        return Variant(
+            name=entry.name,
+            config=config,
+            automatic=tuple(key for key, value in values.items() if value == "auto"),
+            changes=changes | ({"measure.timing_only": "true"} if stand_ins else {}),
+            apply=_differences(values, self.values),
+            cell=entry.cell,
+            notices=tuple(notices(used, config, setting)),
+            train_samples=setting.train_samples,
+            steps=config.train.epochs * -(-setting.train_samples // config.effective_batch),
+            has_batch_norm=setting.facts.has_batch_norm,
+            flops_per_image=setting.facts.flops_per_image,
+            code_digest=setting.code_digest,
+            layers=setting.facts.layers,
+            eval_samples=subset_sizes(setting.shape.train, data)[1] or setting.shape.test,
+            stand_ins=stand_ins,
+            sliced=data.name in CIFARS and setting.shape != expected(DataSource(data.name), self.project),
+        )
+
+    def own(self, variants: list[Variant]) -> str | None:
+        if unchanged := [variant.name for variant in variants if not variant.apply]:
+            return unchanged[-1]
+        # A variant may spell out what `auto` gives. Its data and model are then the same, and known to work.
+        alike = [v for v in variants if not any(key.startswith(("data.", "model.")) for key in v.apply)]
+        if not alike:
+            return None
+        used, _ = with_stand_ins(self.params, self.machine, self.project)
+        config = resolve(used, self._setting(used))
+        return next((variant.name for variant in alike if variant.config == config), None)
+
+    def _setting(self, params: Params) -> Setting:
+        key = params.model_dump_json(include={"data", "model"})
+        if key not in self._settings:
+            self._settings[key] = setting_for(params, self.machine, self.project)
+        return self._settings[key]
+
+    def _shortfall(self, asked: Params) -> str | None:
+        """What the study asks for and can't have. What the user asks for is theirs, and is refused later."""
+        launch, own = (resolve_launch(params.launch, self.machine) for params in (asked, self.params))
+        gpus = len(self.machine.gpus)
+        if launch.nodes > own.nodes:
+            return f"needs {launch.nodes} nodes, and launch.nodes is {own.nodes}"
+        if (launch.processes, launch.data_parallel) == (own.processes, own.data_parallel):
+            return None
+        # On a CPU, processes share the cores, unless the study is about what they do on GPUs.
+        on_cpu = not gpus and not launch.data_parallel and (launch.processes == 1 or not self.study.about_gpus)
+        if on_cpu or launch.devices <= gpus:
+            return None
+        return f"needs {launch.devices} GPU{'s' * (launch.devices > 1)}, and this machine has {gpus or 'none'}"
+
+
+def _at_scale(params: Params, study: Study, typed: Iterable[str]) -> tuple[Params, list[str]]:
+    """A scale sets the keys of the whole run that the user left alone."""
+    if study.scale is None:
+        idle = f"scale={params.scale} has no effect, as the study {study.name} has only one. See `windtunnel studies`."
+        return params, [idle] * (params.scale != _DEFAULTS["scale"])
+    values, chosen = dotted(params), {override.partition("=")[0].strip() for override in typed}
+    scaled = dotted(make_params(values | study.run, f"Study {study.name}, scale {study.scale}: "))
+    run = {key: scaled[key] for key in study.run if key not in chosen and scaled[key] != values[key] == _DEFAULTS[key]}
+    pairs = " ".join(f"{key}={spell(value)}" for key, value in (study.scaled | run).items())
+    effects = [f"sets {pairs}"] * bool(pairs)
+    effects += [f"leaves out {study.thinned} of {study.thinned + len(study.entries)} variants"] * bool(study.thinned)
+    remedy = " Set scale=full for the whole study." if study.scale == "brief" else ""
+    return make_params(values | run), [f"The {study.scale} scale {' and '.join(effects)}.{remedy}"] * bool(effects)
+
+
+def _reference(study: Study, planned: list[Variant], not_run: list[NotRun]) -> str:
+    if not planned:
+        first = not_run[0]
+        raise BadInput(
+            f"No variant of the study {study.name} can run here: {first.name} {first.reason}. "
+            "Run it where there is enough, or add a smaller variant."
+        )
+    return study.reference if any(variant.name == study.reference for variant in planned) else planned[0].name
+
+
+def _grouped(variants: list[Variant], reference: str, within: tuple[str, ...]) -> list[Variant]:
+    """A group's reference is its variant that is most like the study's."""
+    if not within:
+        return variants
+    places = {variant.name: variant.cell or {"variant": variant.name} for variant in variants}
+    groups = defaultdict(list)
+    for name, place in places.items():
+        groups[tuple(place.get(factor, places[reference].get(factor)) for factor in within)].append(name)
+    against: dict[str, str] = {}
+    for names in groups.values():
+        against |= dict.fromkeys(names, max(names, key=lambda n: len(places[n].items() & places[reference].items())))
+    return [variant.model_copy(update={"against": against[variant.name]}) for variant in variants]
+
+
+def _not_run_notices(not_run: list[NotRun], wanted: str, reference: str) -> Iterator[str]:
+    names = defaultdict(list)
+    for variant in not_run:
+        names[variant.reason].append(variant.name)
+    for reason, own in names.items():
+        yield f"Not run: {_some(own)}. {'Each' if own[1:] else 'It'} {reason}."
+    if reference != wanted:
+        yield f"The reference, {wanted}, is not run, so {reference} takes its place."
 
 
 def _config_keys(values: dict[str, Any]) -> dict[str, Any]:
@@ -97,15 +214,6 @@ def _config_keys(values: dict[str, Any]) -> dict[str, Any]:
 
 def _differences(values: dict[str, Any], others: dict[str, Any]) -> dict[str, str]:
     return {key: spell(value) for key, value in values.items() if value != others[key]}
-
-
-def _own(variants: list[Variant], params: Params, machine: Machine, project: Project) -> str | None:
-    if unchanged := [variant.name for variant in variants if not variant.apply]:
-        return unchanged[-1]
-    # A variant may spell out what `auto` gives. Its data and model are then the same, and known to work.
-    alike = [v for v in variants if not any(key.startswith(("data.", "model.")) for key in v.apply)]
-    config = resolve(params, setting_for(params, machine, project)) if alike else None
-    return next((variant.name for variant in alike if variant.config == config), None)
 
 
 def _without_idle_rungs(rungs: list[Variant], reference: str) -> tuple[list[Variant], list[str]]:
@@ -125,13 +233,12 @@ def _without_idle_rungs(rungs: list[Variant], reference: str) -> tuple[list[Vari
 
 
 def _slice_notices(variants: list[Variant], project: Project) -> Iterator[str]:
-    for name, path in dict.fromkeys((variant.config.data.name, variant.config.data.path) for variant in variants):
-        shape, whole = expected(DataSource(name, path), project), expected(DataSource(name), project)
-        if shape != whole:
-            yield (
-                f"The copy in data.path is not all of {name}: it has {shape.train:,} training and {shape.test:,} test "
-                "images. Accuracies do not compare with published ones."
-            )
+    for source in dict.fromkeys(variant.config.data.source for variant in variants if variant.sliced):
+        shape = expected(source, project)
+        yield (
+            f"The copy in data.path is not all of {source.name}: it has {shape.train:,} training and {shape.test:,} "
+            "test images. Accuracies do not compare with published ones."
+        )
 
 
 def _stand_in_notice(params: Params, machine: Machine, variants: list[Variant]) -> Iterator[str]:
@@ -146,7 +253,7 @@ def _stand_in_notice(params: Params, machine: Machine, variants: list[Variant]) 
 
 
 def _override_notices(study: str, values: dict[str, Any], variants: list[Variant]) -> Iterator[str]:
-    for key, value in _differences(_config_keys(values), dotted(Params())).items():
+    for key, value in _differences(_config_keys(values), _DEFAULTS).items():
         overriding = [variant for variant in variants if key in variant.apply]
         levels = ", ".join(dict.fromkeys(variant.apply[key] for variant in overriding))
         said = f"You set {key}={value}, but the study {study} overrides it with {levels} in"

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,11 +13,12 @@ from windtunnel.config.errors import BadInput
 from windtunnel.config.files import write_atomically
 from windtunnel.config.outcome import Epoch
 from windtunnel.config.resolved import Frozen
+from windtunnel.study.claims.findings import Finding, check_claims
 from windtunnel.study.plan import Plan
 from windtunnel.study.record import Profile, Trial
-from windtunnel.study.verdicts.means import mean
+from windtunnel.study.verdicts.means import mean, timed
 from windtunnel.study.verdicts.summarise import summarise, trials_by_variant
-from windtunnel.study.verdicts.summary import Summary
+from windtunnel.study.verdicts.summary import Summary, VariantSummary
 from windtunnel.study.verdicts.table import to_csv, trials_csv
 
 F = TypeVar("F", bound=Frozen)
@@ -31,6 +32,27 @@ class Results:
     trials: list[Trial]  # in the plan's order of variants, then by seed
     profiles: list[Profile]
     summary: Summary
+    findings: list[Finding] = field(default_factory=list)
+
+    def groups(self) -> list["Results"]:
+        """Those of each set of variants that share a reference, the study's own first."""
+        if not self.plan.within:
+            return [self]
+        plans, judged = self.plan.groups(), {variant.name: variant for variant in self.summary.variants}
+        trials = trials_by_variant(self.plan, self.trials)
+        groups = []
+        for plan in plans:
+            variants = tuple(judged[variant.name] for variant in plan.variants)
+            summary = {"reference": plan.reference, "variants": variants, "best": _best(variants)}
+            summary |= {"main_effects": (), "interactions": ()}
+            own = [trial for variant in plan.variants for trial in trials[variant.name]]
+            groups.append(replace(self, plan=plan, trials=own, summary=self.summary.model_copy(update=summary)))
+        return groups
+
+
+class _Findings(Frozen):
+    format: Literal[1] = 1
+    findings: list[Finding]
 
 
 class _Profiles(Frozen):
@@ -39,11 +61,12 @@ class _Profiles(Frozen):
 
 
 def write_results(out: Path, plan: Plan, trials: Sequence[Trial], profiles: Sequence[Profile]) -> None:
-    grouped, summary = trials_by_variant(plan, trials), summarise(plan, trials)
+    grouped, summary = trials_by_variant(plan, trials), summary_of(plan, trials)
     ordered = [trial for own in grouped.values() for trial in own]
     files = {
         "plan.json": plan.model_dump_json(indent=1),
         "profiles.json": _Profiles(profiles=list(profiles)).model_dump_json(indent=1),
+        "claims.json": _Findings(findings=check_claims(plan, ordered, profiles)).model_dump_json(indent=1),
         "trials.csv": trials_csv(plan, ordered),
         "curves.csv": to_csv(CURVES, (row for name, own in grouped.items() for row in _curve(name, own))),
         "metrics.json": json.dumps(_metrics(plan, summary), indent=1),
@@ -58,6 +81,28 @@ def write_results(out: Path, plan: Plan, trials: Sequence[Trial], profiles: Sequ
         raise BadInput(f"Can't write the results to {out}: {error.strerror}. {remedy}") from error
 
 
+def summary_of(plan: Plan, trials: Sequence[Trial]) -> Summary:
+    """With `within`, each variant is judged against its own group's reference, and those factors have no effects."""
+    whole = summarise(plan, trials)
+    if not plan.within:
+        return whole
+    grouped = trials_by_variant(plan, trials)
+    parts = [summarise(part, [t for v in part.variants for t in grouped[v.name]]) for part in plan.groups()]
+    judged = {variant.name: variant for part in parts for variant in part.variants}
+    effects = {
+        kind: tuple(one for one in getattr(whole, kind) if not any(level.factor in plan.within for level in one.levels))
+        for kind in ("main_effects", "interactions")
+    }
+    variants = tuple(judged[variant.name] for variant in plan.variants)
+    first = {"best": parts[0].best, "comparisons": parts[0].comparisons}
+    return whole.model_copy(update={"variants": variants, **first, **effects})
+
+
+def _best(variants: Sequence[VariantSummary]) -> str | None:
+    good = [v for v in variants if (v.time_verdict, v.accuracy_verdict) == ("faster", "kept") and not v.differs_in]
+    return max(good, key=lambda variant: variant.speedup.estimate or 0.0).name if good else None
+
+
 def read_results(folder: Path) -> Results:
     plan, summary = _read(folder / "plan.json", Plan), _read(folder / "summary.json", Summary)
     names = {variant.name for variant in plan.variants}
@@ -69,7 +114,8 @@ def read_results(folder: Path) -> Results:
             f"{folder / 'trials'} holds {len(trials)} readable trials where the summary counts {expected}. "
             "Copy the whole folder, or run the study again to write it from the store."
         )
-    return Results(plan, trials, _read(folder / "profiles.json", _Profiles).profiles, summary)
+    findings = _read(folder / "claims.json", _Findings).findings if plan.claims else []
+    return Results(plan, trials, _read(folder / "profiles.json", _Profiles).profiles, summary, findings)
 
 
 def _read(path: Path, kind: type[F]) -> F:
@@ -111,24 +157,25 @@ def _write_trials(folder: Path, trials: Sequence[Trial]) -> None:
 
 def _metrics(plan: Plan, summary: Summary) -> dict[str, Any]:
     shown = summary.variant(plan.own or summary.best or plan.reference)
+    variant = plan.variant(shown.name)
     return {
         "variant": shown.name,
         "seconds": shown.means.seconds.total,
-        "accuracy": shown.means.accuracy,
+        "accuracy": None if variant.stand_ins else shown.means.accuracy,
         "images_per_second": shown.means.images_per_second,
         "peak_gpu_bytes": None if shown.means.peak_gpu_bytes is None else round(shown.means.peak_gpu_bytes),
-        "effective_batch": plan.variant(shown.name).config.effective_batch,
+        "effective_batch": variant.config.effective_batch,
         "speedup": shown.speedup.estimate,
-    }
+    } | ({"timing_only": True} if variant.timing_only else {})
 
 
 def _curve(name: str, trials: Sequence[Trial]) -> Iterator[tuple[Any, ...]]:
     """Means over the finished trials, so that every point of a curve is of the same seeds."""
-    by_epoch: dict[int, list[Epoch]] = {}
+    by_epoch: dict[int, list[tuple[Epoch, bool]]] = {}
     for trial in trials:
         for epoch in trial.epochs if trial.status == "ok" else ():
-            by_epoch.setdefault(epoch.epoch, []).append(epoch)
+            by_epoch.setdefault(epoch.epoch, []).append((epoch, timed(trial)))
     for number, epochs in sorted(by_epoch.items()):
-        fields = ("elapsed", "accuracy", "train_loss", "eval_loss")
-        figures = (mean(getattr(epoch, field) for epoch in epochs) for field in fields)
-        yield name, number, epochs[0].samples_seen, *figures
+        seconds = mean(epoch.elapsed for epoch, clean in epochs if clean)
+        figures = (mean(getattr(epoch, key) for epoch, _ in epochs) for key in ("accuracy", "train_loss", "eval_loss"))
+        yield name, number, epochs[0][0].samples_seen, seconds, *figures

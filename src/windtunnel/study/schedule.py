@@ -1,6 +1,6 @@
 """The order of a study's trials."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import count
 
 from windtunnel.study.plan import Plan, Variant
@@ -11,18 +11,23 @@ from windtunnel.study.sitting import Sitting
 _NO_NEW_KERNELS = {"train": {"epochs", "accumulation", "pin_memory", "num_workers"}, "optim": {"lr", "schedule"}}
 
 
-def run_rounds(sitting: Sitting) -> list[Trial]:
+def run_rounds(sitting: Sitting, failed_before: Collection[str] = ()) -> list[Trial]:
+    """A variant whose last trial failed, in this run or in `failed_before`, is tried without a warm-up."""
     plan = sitting.plan
     trials: list[Trial] = []
     rehearsed: set[object] = set()
+    failing = set(failed_before)
     for number in count():
         seed = plan.params.seed + number
         variants = rotated(_round(plan, number, trials), number)
         if not variants:
             break
-        for variant in _unrehearsed(plan, [v for v in variants if sitting.stored_trial(v, seed) is None], rehearsed):
+        pending = [variant for variant in variants if sitting.stored_trial(variant, seed) is None]
+        for variant in unrehearsed(plan, pending, rehearsed, failing):
             sitting.rehearse(variant)
-        trials += [sitting.trial(variant, seed) for variant in variants]
+        done = [sitting.trial(variant, seed) for variant in variants]
+        failing = {trial.variant for trial in done if trial.status not in ("ok", "diverged")}
+        trials += done
     return trials
 
 
@@ -32,23 +37,53 @@ def rotated(variants: list[Variant], number: int) -> list[Variant]:
     return variants[start:] + variants[:start]
 
 
+def last_failed(plan: Plan, stored: Iterable[Trial]) -> set[str]:
+    """The variants whose newest stored trial did not get through."""
+    planned = {variant.name: (variant.config, variant.code_digest, plan.machine) for variant in plan.variants}
+    own = [trial for trial in stored if planned.get(trial.variant) == (trial.config, trial.code_digest, trial.machine)]
+    newest = {trial.variant: trial.status for trial in sorted(own, key=lambda trial: trial.origin.started)}
+    return {name for name, status in newest.items() if status not in ("ok", "diverged")}
+
+
 def _round(plan: Plan, number: int, trials: list[Trial]) -> list[Variant]:
+    """Without the variants that ran out of memory: another seed needs as much."""
+    too_large = {trial.variant for trial in trials if trial.status == "out_of_memory"}
     if plan.params.repeats != "auto":
         # With the reference first, rotation puts it both before and after each variant within two rounds.
-        variants = sorted(plan.variants, key=lambda variant: variant.name != plan.reference)
-        return variants if number < plan.params.repeats else []
+        variants = [v for group in plan.groups() for v in _reference_first(group)]
+        return [v for v in variants if v.name not in too_large] if number < plan.params.repeats else []
+    return [variant for group in plan.groups() for variant in _unsettled(group, plan, trials, too_large)]
+
+
+def _reference_first(group: Plan) -> list[Variant]:
+    return sorted(group.variants, key=lambda variant: variant.name != group.reference)
+
+
+def _unsettled(group: Plan, whole: Plan, trials: list[Trial], too_large: set[str]) -> list[Variant]:
+    """A group has its share of the budget."""
     from windtunnel.study.verdicts.rounds import next_round  # needs scipy, which fixed rounds need not import
 
-    return [plan.variant(name) for name in next_round(plan, trials)]
+    if group.reference in too_large:
+        return []
+    variants, params = {variant.name: variant for variant in group.variants}, whole.params
+    budget = params.measure.budget_minutes * len(variants) / len(whole.variants)
+    params = params.model_copy(update={"measure": params.measure.model_copy(update={"budget_minutes": budget})})
+    names = next_round(group.model_copy(update={"params": params}), [t for t in trials if t.variant in variants])
+    names = [name for name in names if name not in too_large]
+    # Where the others can't settle anything, the reference would otherwise go on alone for ever.
+    alone = names == [group.reference] and len(variants) > 1
+    return [] if alone else [variants[name] for name in names]
 
 
-def _unrehearsed(plan: Plan, pending: list[Variant], rehearsed: set[object]) -> Iterator[Variant]:
+def unrehearsed(
+    plan: Plan, pending: list[Variant], rehearsed: set[object], failing: Collection[str] = ()
+) -> Iterator[Variant]:
     """The first trial to read a kernel from disk or fill a warm compile cache would be the unlucky one."""
     compared = len(plan.variants) > 1 and plan.params.measure.warm_up
     for variant in pending:
         config = variant.config
         warm = config.train.compile_cache == "warm"
         loads = config if warm else config.model_dump_json(exclude=_NO_NEW_KERNELS)
-        if (warm or compared) and loads not in rehearsed:
+        if (warm or (compared and variant.name not in failing)) and loads not in rehearsed:
             rehearsed.add(loads)
             yield variant

@@ -1,9 +1,13 @@
 """The report's outline. A section with nothing to show is left out."""
 
-from windtunnel.report.blocks import Bars, Block, Fold, Gallery, Page, Section, Table
+from dataclasses import replace
+
+from windtunnel.report.blocks import Bars, Block, Fold, Gallery, Page, Paragraph, Section, Table
 from windtunnel.report.conclusion import conclusion
-from windtunnel.report.content import caveats, curves, evidence, profiles, resources, setting, verdicts
+from windtunnel.report.content import caveats, curves, evidence, models, profiles, resources, setting, sweeps, verdicts
+from windtunnel.report.content.claims import claims
 from windtunnel.report.content.commands import commands
+from windtunnel.report.headline import group_name, headline
 from windtunnel.study.results import Results
 
 FEW = 4  # variants, whose chart still leaves room for the command on the first screen
@@ -13,19 +17,24 @@ MANY = 12
 def describe(results: Results) -> Page:
     plan, summary = results.plan, results.summary
     where = setting.sentence(results)
-    chart, apply = [verdicts.chart(results, where), *verdicts.key(summary)], commands(results)
-    opening = [*chart, *apply] if len(plan.variants) <= FEW else [*apply, *chart]
+    first, *others = results.groups()
+    chart, apply = [verdicts.chart(first, where), *verdicts.key(first.summary)], commands(first)
+    opening = [*chart, *apply] if len(first.plan.variants) <= FEW else [*apply, *chart]
     sections = {
+        "Published and measured" if plan.claims else "About the study": claims(results),
         "Before you rely on it": caveats.caveats(results),
+        "The other groups": [_group(group, number, where) for number, group in enumerate(others, 2)],
+        "Models and data sets": models.side_by_side(results),
         "Rung by rung": verdicts.rungs(summary),
         "What each factor does": verdicts.effects(summary),
         "Reaching the target": resources.target(summary),
         "Learning curves": curves.learning(results),
         "Where the time goes": resources.time(summary),
         "What limits a step": profiles.steps(results),
-        "Memory, energy and cost": resources.use(summary),
+        "Memory, energy and cost": resources.use(results),
         "Accuracy and F1": resources.quality(summary),
         "Scaling": curves.scaling(results),
+        "The profiler's figures by batch and GPUs": sweeps.charts(results),
         "What really ran": evidence.observed(results),
         "Mixed precision": [*evidence.precision(summary), *curves.loss_scale(results)],
         "Environment": setting.environment(results),
@@ -33,11 +42,18 @@ def describe(results: Results) -> Page:
     return Page(
         study=plan.study,
         question=plan.question,
-        answer=conclusion(summary),
+        answer=headline(results),
         setting=where,
-        opening=[*opening, *verdicts.reasons(summary)],
+        opening=[*opening, *verdicts.reasons(first.summary)],
         sections=[Section(title, [*map(_short, blocks)]) for title, blocks in sections.items() if blocks],
     )
+
+
+def _group(group: Results, number: int, where: str) -> Block:
+    name = group_name(group)
+    chart = replace(verdicts.chart(group, where), name=f"verdicts-{number}", title=name)
+    blocks = [Paragraph(conclusion(group.summary)), chart, *verdicts.reasons(group.summary)]
+    return Fold(name, blocks, open=number <= FEW)
 
 
 def _short(block: Block) -> Block:

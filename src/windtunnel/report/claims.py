@@ -1,0 +1,95 @@
+"""Claims in words, for the report, the terminal and the page of published results."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from windtunnel.report import numbers as n
+from windtunnel.study.claims.claim import SCORES, Claim
+from windtunnel.study.claims.findings import Finding, Reading
+
+FIGURES = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro F1",
+    "seconds": "total time",
+    "train_seconds": "training time",
+    "images_per_second": "steady images/s",
+    "peak_gpu_bytes": "peak GPU memory",
+    "cpu_seconds": "CPU time of an epoch",
+    "cuda_seconds": "CUDA time of an epoch",
+    "kernel_calls": "kernel calls of an epoch",
+    "operator_cpu_bytes": "most CPU memory that one operator allocates in an epoch",
+    "operator_gpu_bytes": "most GPU memory that one operator allocates in an epoch",
+    "ceiling_share": "share of the synthetic ceiling",
+}
+_COUNTED = {
+    "holds": ("holds", "hold"),
+    "does not hold here": ("does not hold here", "do not hold here"),
+    "unresolved": ("is unresolved", "are unresolved"),
+    "not testable here": ("is not testable here", "are not testable here"),
+}
+
+
+def tally(findings: Sequence[Finding]) -> str:
+    counts = Counter[str](finding.outcome for finding in findings)
+    parts = [f"{counts[key]} {words[counts[key] > 1]}" for key, words in _COUNTED.items() if counts[key]]
+    return f"Of {n.counted(len(findings), 'claim')}, {n.listed(parts)}." if findings else ""
+
+
+def measured(finding: Finding) -> str:
+    """One reading with its interval, or the range of several."""
+    claim, readings = finding.claim, finding.readings
+    covered = sum(len(reading.cells) for reading in readings)
+    part = f", from {covered} of {len(claim.cells)} cases" if covered < len(claim.cells) else ""
+    if len(readings) < 2:
+        return read(claim, readings[0]) + part if readings else n.UNKNOWN
+    estimates = [reading.value.estimate or 0.0 for reading in readings]
+    return f"{value(claim, min(estimates))} to {value(claim, max(estimates))}{part or f' in {covered} cases'}"
+
+
+def read(claim: Claim, reading: Reading) -> str:
+    found = reading.value
+    interval = f" ({value(claim, found.low)} to {value(claim, found.high)})" if found.low != found.high else ""
+    return value(claim, found.estimate) + interval
+
+
+def value(claim: Claim, number: float | None) -> str:
+    figure = str(claim.figure)
+    if claim.compares:
+        return f"{n.points(number)} points" if figure in SCORES else n.times(number)
+    if figure in SCORES or figure == "ceiling_share":
+        return n.percent(number)
+    if figure.endswith("seconds"):
+        return n.duration(number)
+    return n.size(number) if figure.endswith("bytes") else n.whole(number)
+
+
+def rule(claim: Claim) -> str:
+    """What was computed, and the limits that it must lie within."""
+    if claim.figure is None:
+        return ""
+    low, high = (value(claim, limit) for limit in _finite(claim))
+    limits = f"at least {low}" if claim.at_most is None else f"at most {high}" if claim.at_least is None else ""
+    unit = " points" if claim.figure in SCORES else "%"
+    tolerance = f"a tolerance of {n.setting(claim.tolerance)}{unit}" if claim.tolerance else "no tolerance"
+    return f"The {_subject(claim)} must be {limits or f'from {low} to {high}'}, with {tolerance}."
+
+
+def case(claim: Claim, cell: tuple[str, str | None]) -> str:
+    own, against = cell
+    return own if against is None else f"{own} {'minus' if claim.figure in SCORES else 'over'} {against}"
+
+
+def _finite(claim: Claim) -> tuple[float | None, float | None]:
+    low, high = claim.limits
+    return None if claim.at_least is None else low, None if claim.at_most is None else high
+
+
+def _subject(claim: Claim) -> str:
+    figure, count = FIGURES[str(claim.figure)], len(claim.cells)
+    if count == 1:
+        return f"{figure} of {case(claim, claim.cells[0])}"
+    what = (f"change in {figure}" if claim.figure in SCORES else f"ratio of {figure}") if claim.compares else figure
+    cases = f"{count} {'pairs' if claim.compares else 'variants'}, such as {case(claim, claim.cells[0])},"
+    if claim.over == "each":
+        return f"{what} in each of {cases}"
+    return f"{'mean' if claim.figure in SCORES else 'geometric mean'} {what} over {cases}"

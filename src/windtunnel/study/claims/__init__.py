@@ -1,0 +1,1 @@
+"""What a study's source claims, and whether it holds here."""

@@ -1,0 +1,38 @@
+"""A claim as the plan holds it: which variants it is about, and which values would bear it out."""
+
+import math
+from typing import Literal
+
+from windtunnel.config.resolved import Frozen
+
+TrialFigure = Literal["accuracy", "macro_f1", "seconds", "train_seconds", "images_per_second", "peak_gpu_bytes"]
+ProfileFigure = Literal[
+    "cpu_seconds", "cuda_seconds", "kernel_calls", "operator_cpu_bytes", "operator_gpu_bytes", "ceiling_share"
+]
+Figure = TrialFigure | ProfileFigure
+SCORES = ("accuracy", "macro_f1")  # compared by their difference; the others by their ratio
+
+
+class Claim(Frozen):
+    text: str
+    published: str  # the source's figure, as it is shown
+    untestable: str | None = None  # why no run can test it; it then has nothing below
+    figure: Figure | None = None
+    cells: tuple[tuple[str, str | None], ...] = ()  # each variant, and the one that it is set against
+    over: Literal["each", "mean"] = "each"
+    at_least: float | None = None
+    at_most: float | None = None
+    tolerance: float = 0.0  # added to a score's limits; a share of any other figure's
+
+    @property
+    def compares(self) -> bool:
+        return any(against is not None for _, against in self.cells)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """With the tolerance."""
+        low = -math.inf if self.at_least is None else self.at_least
+        high = math.inf if self.at_most is None else self.at_most
+        if self.figure in SCORES:
+            return low - self.tolerance, high + self.tolerance
+        return low / (1 + self.tolerance), high * (1 + self.tolerance)

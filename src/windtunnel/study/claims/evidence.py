@@ -1,0 +1,125 @@
+"""What a run measured of a claim, and why it may not count."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from windtunnel.study.claims.claim import SCORES, Claim, ProfileFigure
+from windtunnel.study.plan import Plan, Variant
+from windtunnel.study.record import Profile, Trial
+from windtunnel.study.verdicts.means import timed
+from windtunnel.study.verdicts.summarise import trials_by_variant
+from windtunnel.study.verdicts.work import EpochTotals
+
+_OF_GPUS = ("peak_gpu_bytes", "cuda_seconds", "kernel_calls", "operator_gpu_bytes")
+_TIMED = ("seconds", "train_seconds", "images_per_second", "cpu_seconds", "cuda_seconds", "ceiling_share")
+_AT_ANY_LENGTH = ("peak_gpu_bytes", "ceiling_share")
+_ENDINGS = {"out_of_memory": "ran out of memory", "diverged": "diverged", "unsupported": "could not run here"}
+
+
+class Evidence:
+    def __init__(self, plan: Plan, trials: Sequence[Trial], profiles: Sequence[Profile]) -> None:
+        self._plan = plan
+        self._variants = {variant.name: variant for variant in plan.variants}
+        self._not_run = {variant.name: variant.reason for variant in plan.not_run}
+        self._trials = trials_by_variant(plan, trials)
+        self._profiles = {profile.variant: profile for profile in profiles}
+
+    def values(self, claim: Claim, cell: tuple[str, str | None]) -> dict[int, float]:
+        """By seed: a score, or another figure's logarithm, less that of the variant that it is set against."""
+        own, against = cell
+        values = self._figures(claim, own)
+        if against is None:
+            return values
+        others = self._figures(claim, against)
+        return {seed: value - others[seed] for seed, value in values.items() if seed in others}
+
+    def step(self, name: str) -> float:
+        """What one test image adds to a score."""
+        return max((1 / trial.eval_samples for trial in self._trials[name] if trial.eval_samples), default=0.0)
+
+    def diverged(self, claim: Claim) -> bool:
+        return any(trial.status == "diverged" for name in _names(claim) for trial in self._trials[name])
+
+    def noisy(self, claim: Claim) -> bool:
+        records: list[Trial | Profile] = []
+        for name in _names(claim) if claim.figure in _TIMED else ():
+            records += [self._profiles[name]] if claim.figure in get_args(ProfileFigure) else self._trials[name]
+        return any(record.noise for record in records)
+
+    def obstacle(self, claim: Claim) -> str | None:
+        """Why this run can't test the claim, if it can't."""
+        return next(self._obstacles(claim), None)
+
+    def _obstacles(self, claim: Claim) -> Iterator[str]:
+        plan, names = self._plan, _names(claim)
+        if not plan.machine.gpus and (claim.figure in _OF_GPUS or (plan.about_gpus and claim.figure not in SCORES)):
+            yield "It is about GPUs, and this run was on a CPU."
+        for name in names:
+            if name in self._not_run:
+                yield f"{name} was not run: it {self._not_run[name]}."
+        yield from self._unlike_the_source(claim, [self._variants[name] for name in names if name in self._variants])
+        if absent := [name for name in names if name not in self._variants]:
+            who = f"The {plan.scale} scale" if plan.scale == "brief" else "This study"
+            yield f"{who} leaves out {len(absent)} of the {len(names)} variants that it needs."
+        for name in names:
+            if not self._figures(claim, name):
+                yield f"{name} {self._why_unknown(claim, name)}."
+        if not all(self.values(claim, cell) for cell in claim.cells):
+            yield "No round was finished by both variants of a pair."
+
+    def _unlike_the_source(self, claim: Claim, variants: list[Variant]) -> Iterator[str]:
+        """A ratio of steady figures carries over from a short run on any images. Little else does."""
+        absolute = claim.figure in SCORES or not (claim.compares or claim.figure in _AT_ANY_LENGTH)
+        loaders = {variant.config.train.num_workers for variant in variants}
+        if absolute and any(variant.timing_only for variant in variants):
+            yield "The run is timing only."
+        if len(loaders) > 1 and any("images" in variant.stand_ins for variant in variants):
+            yield "The run is timing only, and its synthetic images leave the loader little to do."
+        if (absolute or claim.figure == "seconds") and any(variant.sliced for variant in variants):
+            yield "The run had only a slice of the data."
+        if (absolute or claim.figure == "seconds") and self._plan.scale == "brief":
+            yield "The brief scale trains less than the source did. Set scale=full."
+
+    def _why_unknown(self, claim: Claim, name: str) -> str:
+        trials, profile = self._trials[name], self._profiles.get(name)
+        if trials and all(trial.status != "ok" for trial in trials):
+            return _ENDINGS.get(trials[-1].status, "failed")
+        if claim.figure in get_args(ProfileFigure):
+            if profile is None:
+                return "was not profiled: set measure.profile=true"
+            return f"has no {claim.figure} in its profile" if profile.step else "could not be profiled"
+        if claim.figure in _TIMED and any(trial.resumed for trial in trials):
+            return "was resumed from a checkpoint, so its time is no measurement"
+        return f"has no {claim.figure}" if trials else "has no trial"
+
+    def _figures(self, claim: Claim, name: str) -> dict[int, float]:
+        variant, figure = self._variants.get(name), str(claim.figure)
+        if variant is None or (figure in SCORES and variant.timing_only):
+            return {}
+        if figure in get_args(ProfileFigure):
+            found = {0: _of_profile(figure, self._profiles.get(name), variant)}
+        else:
+            found = {trial.seed: _of_trial(figure, trial) for trial in self._trials[name]}
+        if figure in SCORES:
+            return {seed: value for seed, value in found.items() if value is not None}
+        return {seed: math.log(value) for seed, value in found.items() if value and value > 0}
+
+
+def _names(claim: Claim) -> list[str]:
+    return list(dict.fromkeys(name for cell in claim.cells for name in cell if name is not None))
+
+
+def _of_trial(figure: str, trial: Trial) -> float | None:
+    if trial.status != "ok" or (figure in _TIMED and not timed(trial)):
+        return None
+    seconds = {"seconds": trial.seconds.total, "train_seconds": trial.seconds.train}
+    return seconds[figure] if figure in seconds else getattr(trial, figure)
+
+
+def _of_profile(figure: str, profile: Profile | None, variant: Variant) -> float | None:
+    if profile is None or (step := profile.step) is None:
+        return None
+    if figure == "ceiling_share":
+        return step.images_per_second / step.ceiling_images_per_second
+    return getattr(EpochTotals.of(step, variant), figure)

@@ -1,0 +1,119 @@
+"""Decides each claim from its intervals."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Literal, get_args
+
+from windtunnel.config.resolved import Frozen
+from windtunnel.study.claims.claim import SCORES, Claim, ProfileFigure
+from windtunnel.study.claims.evidence import Evidence
+from windtunnel.study.plan import Plan
+from windtunnel.study.record import Profile, Trial
+from windtunnel.study.verdicts.decide import ROUNDING, least_spread, time_tail
+from windtunnel.study.verdicts.intervals import Differences
+from windtunnel.study.verdicts.rounds import rules_of
+from windtunnel.study.verdicts.summary import Interval, Rules
+
+Outcome = Literal["holds", "does not hold here", "unresolved", "not testable here"]
+Cell = tuple[str, str | None]
+_COUNTED = ("kernel_calls", "operator_cpu_bytes", "operator_gpu_bytes")  # no clock enters them, so one profile will do
+
+
+class Reading(Frozen):
+    """A claim's figure for one variant or pair, or its mean over several."""
+
+    cells: tuple[Cell, ...]
+    samples: int  # rounds, or pairs of profiles
+    value: Interval  # 95%, and wider for the number of readings and for `repeats: auto`
+    outcome: Outcome
+
+
+class Finding(Frozen):
+    claim: Claim
+    outcome: Outcome
+    reason: str
+    readings: tuple[Reading, ...] = ()  # what was measured, even where it can't test the claim
+
+
+def check_claims(plan: Plan, trials: Sequence[Trial], profiles: Sequence[Profile]) -> list[Finding]:
+    evidence = Evidence(plan, trials, profiles)
+    return [_finding(claim, evidence, rules_of(plan)) for claim in plan.claims]
+
+
+def _finding(claim: Claim, evidence: Evidence, rules: Rules) -> Finding:
+    if claim.untestable:
+        return Finding(claim=claim, outcome="not testable here", reason=claim.untestable)
+    readings = tuple(_readings(claim, evidence, rules))
+    if obstacle := evidence.obstacle(claim):
+        undecided = tuple(reading.model_copy(update={"outcome": "not testable here"}) for reading in readings)
+        return Finding(claim=claim, outcome="not testable here", reason=obstacle, readings=undecided)
+    outcome, reason = _decided(claim, readings)
+    if outcome == "holds" and claim.figure in SCORES and evidence.diverged(claim):
+        outcome, reason = "unresolved", "Some of its trials diverged, so those that finished can't show that it holds."
+    noise = " The timings are flagged as noisy." if evidence.noisy(claim) else ""
+    return Finding(claim=claim, outcome=outcome, reason=reason + noise, readings=readings)
+
+
+def _readings(claim: Claim, evidence: Evidence, rules: Rules) -> Iterator[Reading]:
+    values = {cell: found for cell in claim.cells if (found := evidence.values(claim, cell))}
+    groups = [tuple(values)] if claim.over == "mean" and values else [(cell,) for cell in values]
+    for cells in groups:
+        if samples := _samples(claim, cells, values):
+            step = max(evidence.step(name) for name, _ in cells) if claim.figure in SCORES else 0.0
+            found = Differences.of(samples, least_spread(step, 1 + claim.compares))
+            # Profiles are taken once, however often the rounds are looked at.
+            tail = time_tail(found.count, Rules() if _profiled(claim) else rules, len(groups))
+            value = found.interval(tail) if claim.figure in SCORES else found.ratio(tail)
+            if claim.figure in _COUNTED:
+                value = Interval(estimate=value.estimate, low=value.estimate, high=value.estimate)
+            yield Reading(cells=cells, samples=found.count, value=value, outcome=_outcome(value, claim))
+
+
+def _profiled(claim: Claim) -> bool:
+    return claim.figure in get_args(ProfileFigure)
+
+
+def _samples(claim: Claim, cells: Sequence[Cell], values: dict[Cell, dict[int, float]]) -> list[float]:
+    """One for each round. A variant has a single profile, so there the cells are the samples, if none shares one."""
+    if _profiled(claim):
+        names = [name for cell in cells for name in cell if name is not None]
+        each = [value for cell in cells for value in values[cell].values()]
+        return each if len(set(names)) == len(names) else [fmean(each)]
+    rounds = defaultdict(list)
+    for cell in cells:
+        for seed, value in values[cell].items():
+            rounds[seed].append(value)
+    return [fmean(own) for own in rounds.values() if len(own) == len(cells)]
+
+
+def _outcome(value: Interval, claim: Claim) -> Outcome:
+    low, high = claim.limits
+    low, high = low - ROUNDING, high + ROUNDING
+    least, most = (-math.inf, math.inf) if value.low is None or value.high is None else (value.low, value.high)
+    if low <= least and most <= high:
+        return "holds"
+    return "does not hold here" if most < low or least > high else "unresolved"
+
+
+def _decided(claim: Claim, readings: Sequence[Reading]) -> tuple[Outcome, str]:
+    if not readings:
+        return "unresolved", "No round was finished by all its variants."
+    outside = sum(reading.outcome == "does not hold here" for reading in readings)
+    undecided = [reading for reading in readings if reading.outcome == "unresolved"]
+    noun = "count" if claim.figure in _COUNTED else "interval"
+
+    def some(count: int) -> str:
+        return f"The {noun}" if len(readings) == 1 else f"In {count} of {len(readings)} cases the {noun}"
+
+    if outside:
+        return "does not hold here", f"{some(outside)} lies outside the limits."
+    if not undecided:
+        return "holds", f"{some(len(readings))} lies within the limits."
+    if all(reading.samples > 1 for reading in undecided):
+        remedy = "" if _profiled(claim) else " More rounds would narrow it."
+        return "unresolved", f"{some(len(undecided))} crosses a limit.{remedy}"
+    if _profiled(claim):
+        return "unresolved", "One profile of each variant gives no interval."
+    return "unresolved", "One trial gives no interval: run 3 rounds or more."

@@ -1,0 +1,106 @@
+"""How many trials a study still needs, and roughly how long they will take."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import median
+
+from windtunnel.config.machine import Machine
+from windtunnel.config.resolved import Config
+from windtunnel.measure.peaks import peak_flops
+from windtunnel.study.plan import Variant
+from windtunnel.study.record import Trial
+from windtunnel.study.schedule import last_failed, unrehearsed
+from windtunnel.study.sitting import Sitting
+from windtunnel.study.verdicts.means import timed
+from windtunnel.study.verdicts.rounds import LEAST_ROUNDS
+
+# From ResNet-18 and ResNet-50 on an H100, and ResNet-18 on two server cores.
+START_SECONDS = 9.0  # of any launch
+_SHARE_OF_PEAK, _UNLISTED_PEAK, _CORE_FLOPS = 0.13, 100e12, 25e9
+_LAUNCH_SECONDS_PER_LAYER, _COMPILE_SECONDS_PER_LAYER = 2.2e-4, 0.45
+_FORWARD_SHARE = 1 / 3
+_ENOUGH = 9  # stored trials of one kind
+_SAME_RATE = {"data": {"fraction", "path"}, "train": {"epochs"}, "optim": {"lr", "schedule"}}
+
+
+@dataclass(frozen=True)
+class Outlook:
+    trials: int  # with `repeats: auto`, the fewest
+    stored: int
+    warm_ups: int
+    profiles: int
+    seconds: float | None  # None if some variant has neither a stored trial nor a count of FLOPs
+    bases: tuple[str, ...]  # what the seconds were worked out from
+    failed_before: frozenset[str]  # variants whose newest stored trial did not get through
+
+
+def outlook(sitting: Sitting) -> Outlook:
+    plan, params = sitting.plan, sitting.plan.params
+    seeds = range(params.seed, params.seed + (LEAST_ROUNDS if params.repeats == "auto" else params.repeats))
+    counts = {v.name: sum(sitting.stored_trial(v, seed) is None for seed in seeds) for v in plan.variants}
+    pending = [variant for variant in plan.variants if counts[variant.name]]
+    stored = list(sitting.store.trials.all()) if pending else []
+    failed = last_failed(plan, stored)
+    warm_ups = len(list(unrehearsed(plan, pending, set(), failed)))
+    profiles = sum(counts[v.name] == len(seeds) for v in plan.variants if params.measure.profile)  # a new one has none
+    times = trial_seconds(pending, plan.machine, stored)
+    known = [counts[name] * seconds for name, (seconds, _) in times.items() if seconds is not None]
+    trials = len(seeds) * len(plan.variants)
+    return Outlook(
+        trials=trials,
+        stored=trials - sum(counts.values()),
+        warm_ups=warm_ups,
+        profiles=profiles,
+        seconds=sum(known) + (warm_ups + profiles) * START_SECONDS if len(known) == len(times) else None,
+        bases=tuple(dict.fromkeys(basis for _, basis in times.values())),
+        failed_before=frozenset(failed),
+    )
+
+
+def trial_seconds(
+    variants: Iterable[Variant], machine: Machine, stored: Iterable[Trial]
+) -> dict[str, tuple[float | None, str]]:
+    """For each variant, how long one trial may take, and what says so."""
+    alike: dict[str, list[Trial]] = defaultdict(list)
+    for trial in stored:
+        if timed(trial) and trial.machine == machine:
+            alike[_kind(trial.config)].append(trial)
+    times: dict[str, tuple[float | None, str]] = {}
+    for variant in variants:
+        known = [each for trial in alike[_kind(variant.config)][-_ENOUGH:] if (each := _scaled(trial, variant))]
+        times[variant.name] = (median(known), "stored trials") if known else (_from_flops(variant, machine), "FLOPs")
+    return times
+
+
+def _kind(config: Config) -> str:
+    return config.model_dump_json(exclude=_SAME_RATE)
+
+
+def _scaled(trial: Trial, variant: Variant) -> float | None:
+    """A stored trial, stretched to this variant's length."""
+    seconds, epochs = trial.seconds, variant.config.train.epochs
+    if not trial.images_per_second or seconds.train is None or seconds.eval is None:
+        return None
+    evaluation = seconds.eval / trial.config.train.epochs
+    if trial.eval_samples and variant.eval_samples:
+        evaluation *= variant.eval_samples / trial.eval_samples
+    fixed = seconds.total - seconds.train - seconds.eval
+    return fixed + epochs * (variant.train_samples / trial.images_per_second + evaluation)
+
+
+def _from_flops(variant: Variant, machine: Machine) -> float | None:
+    if variant.flops_per_image is None:
+        return None
+    config, layers = variant.config, variant.layers or 0
+    train, launch = config.train, config.launch
+    rate, launching = _CORE_FLOPS * machine.cores, 0.0
+    if machine.gpus:
+        peak = peak_flops(machine.gpus[0].name, train.amp) or _UNLISTED_PEAK
+        rate = _SHARE_OF_PEAK * peak * launch.devices * launch.nodes
+        # A small batch waits for the host to launch its kernels, unless a graph replays them.
+        launching = 0.0 if train.cuda_graph else variant.steps * train.accumulation * layers * _LAUNCH_SECONDS_PER_LAYER
+    per_image = train.epochs * variant.flops_per_image / rate
+    evaluation = (variant.eval_samples or 0) * per_image * _FORWARD_SHARE
+    compiling = train.compile * layers * _COMPILE_SECONDS_PER_LAYER
+    return START_SECONDS + compiling + max(variant.train_samples * per_image, launching) + evaluation

@@ -1,0 +1,51 @@
+# What every published study starts from: plain PyTorch on one GPU. Nothing here follows params.yaml or `auto`'s
+# choice of switches, so only data.path and the way that a folder is split are yours to set.
+about_gpus: true
+notes:
+  - Every switch that the source does not name is off.
+  - >-
+    Windtunnel's loader handles whole batches, and resizes CIFAR on the GPU. It has less to do and less to copy than
+    one that resizes each image with PIL, so loader workers and pinned memory may matter less than in the source.
+base:
+  data:
+    name: cifar10
+    fraction: 1.0
+    holdout: 0.0
+    image_size: null
+    augment: none
+    shift_pixels: auto
+    padding: black
+    crop_area: 0.35
+    mean: auto
+    std: auto
+    stream: false
+  model: {pretrained: false, weights: null, stem: original, dropout: null, freeze: false, args: {}}
+  train:
+    batch_scope: process
+    accumulation: 1
+    amp: off
+    pin_memory: false
+    data_on_device: false
+    channels_last: false
+    cudnn_benchmark: false
+    fused_optimizer: false
+    compile: false
+    compile_cache: cold
+    cuda_graph: false
+    activations: keep
+    deterministic: false
+  optim:
+    name: sgd
+    momentum: 0.9
+    nesterov: false
+    weight_decay: 0
+    schedule: constant
+    decay: 0.975
+    warmup_epochs: 0
+    label_smoothing: 0
+    clip: null
+    clip_by: norm
+  launch: {processes: 1, nodes: 1, data_parallel: 0}
+scales:
+  brief:
+    run: {measure.warm_up: false, measure.profile: false, tracking.log_model: false}

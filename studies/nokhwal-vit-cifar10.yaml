@@ -1,0 +1,40 @@
+extends: _nokhwal
+question: What do mixed precision, accumulation and pinned memory gain for ViT on CIFAR-10?
+notes:
+  - >-
+    Chosen here: ViT-B/16 at 224 px with timm's ImageNet weights, a cosine schedule, flips and two loader workers.
+base:
+  model:
+    name: timm/vit_base_patch16_224.augreg2_in21k_ft_in1k
+    pretrained: true
+    weights: ${model.weights}
+  data: {image_size: 224, augment: [flip]}
+  train: {epochs: 10, batch_size: 70}
+  optim: {name: adamw, lr: 2.0e-5, weight_decay: 0.01, schedule: cosine}
+grid:
+  train.amp: [off, fp16]
+  train.accumulation: [1, 15]
+  train.pin_memory: [false, true]
+scales:
+  brief:
+    base: {train.epochs: 1, data.fraction: 0.05, data.holdout: 0.02}
+    only:
+      - {train.amp: off, train.accumulation: 1, train.pin_memory: false}
+      - {train.amp: fp16, train.accumulation: 15, train.pin_memory: true}
+claims:
+  - text: The three switches make training 2.1 times as fast.
+    published: 2.10x (4.2 h to 2.0 h)
+    figure: images_per_second
+    of: &on {train.amp: fp16, train.accumulation: 15, train.pin_memory: true}
+    against: &off {train.amp: off, train.accumulation: 1, train.pin_memory: false}
+    about: 2.10
+  - text: They leave the accuracy as it is.
+    published: -0.1 points
+    figure: accuracy
+    of: *on
+    against: *off
+    about: -0.001
+  - {text: Accuracy with the switches off., published: 97.1%, figure: accuracy, of: *off, about: 0.971}
+  - {text: Accuracy with the switches on., published: 97.0%, figure: accuracy, of: *on, about: 0.97}
+  - {text: Time with the switches off., published: 4.2 h, figure: seconds, of: *off, about: 15120}
+  - {text: Time with the switches on., published: 2.0 h, figure: seconds, of: *on, about: 7200}
