@@ -55,13 +55,15 @@ optim:
   decay: 0.975            # exponential's factor for each epoch
   warmup_epochs: 0        # the rate rises linearly over these first; may be a fraction
   label_smoothing: 0.0    # from 0 to below 1
-  clip: null              # the largest gradient norm; null does not clip
+  clip: null              # the largest gradient; null does not clip
+  clip_by: norm           # norm of the whole gradient, or value of each of its entries
 launch:
   processes: auto         # on each node; auto is every visible GPU, or 1 on a CPU
   nodes: 1                # machines that each trial runs on
   data_parallel: 0        # the GPUs that nn.DataParallel spreads one process over; 0 is off
   address: null           # where the other nodes reach the first; null is its host name
   checkpoint_seconds: auto # between checkpoints; auto grows with the model; null writes none
+  join_seconds: 600       # how long a trial waits for the other nodes
   hang_seconds: 900       # a trial that makes no progress for this long is ended
   slurm:
     partition: null       # for `windtunnel submit`, as are the next keys; null is the cluster's default

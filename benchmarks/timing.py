@@ -13,6 +13,7 @@ from windtunnel.measure.probe import probe
 from windtunnel.study.plan import Plan
 from windtunnel.study.planner import SINGLE, make_plan
 from windtunnel.training.job import Job
+from windtunnel.training.keeper import Keeper
 from windtunnel.training.loop import run_steps
 from windtunnel.training.ranks import Ranks
 from windtunnel.training.trainer import Trainer
@@ -35,7 +36,7 @@ def train_epochs(trainer: Trainer, count: int = 1) -> int:
     """Shuffling, augmentation and every step, without evaluation. Returns the samples trained on."""
     for number in range(1, count + 1):
         trainer.feed.start(trainer.order.epoch(number))
-        run_steps(trainer, number, lambda _: None)
+        run_steps(trainer, Keeper(trainer, 0.0, lambda _: None))
     return count * trainer.order.samples
 
 

@@ -23,7 +23,7 @@ for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "DVC_ROOT", "DVC_E
     os.environ.pop(name, None)
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DVC_NO_ANALYTICS": "1"}
 # Tests run side by side, and threads that spin while they wait would starve each other.
-os.environ["OMP_WAIT_POLICY"] = "passive"
+os.environ |= {"OMP_WAIT_POLICY": "passive", "OMP_NUM_THREADS": "1"}
 # A suite started in the background ignores Ctrl-C, and so would the programs that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -13,6 +13,7 @@ from windtunnel.config.resolved import DataSource, ModelConfig
 from windtunnel.data.catalog import prepare
 from windtunnel.study.launch import launch
 from windtunnel.training.job import WEIGHTS, Job, Outcome
+from windtunnel.training.keeper import Keeper
 from windtunnel.training.loop import train
 from windtunnel.training.ranks import Ranks
 from windtunnel.training.trainer import Trainer
@@ -32,12 +33,14 @@ class Harness:
         self.project = project
         self.dataset = prepare(DataSource("digits"), project)
 
-    def job(self, changes=None, model="plain", backend=None, seed=0, task="train"):
+    def job(self, changes=None, model="plain", backend=None, seed=0, task="train", **fields):
         usual = {"data.name": "digits", "train.epochs": 2, "train.data_on_device": True, "optim.lr": 0.05}
         config = make_config(ON_CPU | usual | (changes or {}))
         name = model if model in ("tiny", "resnet18") else f"{MODELS}:{model}"
         located = ModelConfig(name=name, stem="small" if model == "resnet18" else "original")
-        return Job(task=task, config=config, seed=seed, dataset=self.dataset.folder, model=located, backend=backend)
+        return Job(
+            task=task, config=config, seed=seed, dataset=self.dataset.folder, model=located, backend=backend, **fields
+        )
 
     def trainer(self, *arguments, **options):
         job = self.job(*arguments, **options)
@@ -45,18 +48,21 @@ class Harness:
         device = torch.device("cuda", 0) if job.config.launch.device == "cuda" else torch.device("cpu")
         return Trainer(job, Ranks(device))
 
-    def train(self, *arguments, **options):
+    def train(self, *arguments, keeping=None, told=lambda event: None, **options):
         trainer, events, path = self.trainer(*arguments, **options), [], self.project.folder / uuid4().hex
         trainer.warm_up()
-        outcome = train(trainer, time.monotonic(), events.append, path)
+        keeper = Keeper(trainer, time.monotonic(), lambda event: (events.append(event), told(event)), keeping)
+        outcome = train(trainer, keeper, path)
         epochs = [event.epoch for event in events if event.epoch]
         weights = load_file(path) if path.exists() else None
-        return SimpleNamespace(outcome=outcome, observed=outcome.observed, epochs=epochs, weights=weights)
+        return SimpleNamespace(
+            outcome=outcome, observed=outcome.observed, epochs=epochs, weights=weights, events=events
+        )
 
-    def launch(self, *arguments, **options):
+    def launch(self, *arguments, told=lambda news: None, **options):
         folder = self.project.folder / uuid4().hex
         folder.mkdir()
-        run = launch(self.job(*arguments, **options), folder, self.project, lambda _: None)
+        run = launch(self.job(*arguments, **options), folder, self.project, told)
         run.log = (folder / "log.txt").read_text()
         return run, folder
 

@@ -3,7 +3,9 @@
 import os
 import random
 import signal
+import time
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -103,6 +105,31 @@ def raising_on_second_rank(num_classes):
 
 def killed_on_second_rank(num_classes):
     return _on_second_rank(num_classes, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def hanging_on_second_rank(num_classes):
+    return _on_second_rank(num_classes, lambda: time.sleep(1000))
+
+
+def restless(num_classes):
+    """Depends on all that a checkpoint must hold: statistics, three random generators and a count of its passes."""
+
+    def shake(model, scores):
+        model.calls += 1
+        return scores * random.uniform(0.9, 1.1) * np.random.uniform(0.9, 1.1) * (1 + 0.1 / model.calls)
+
+    model = Wrapped(num_classes, shake)
+    model.inner = nn.Sequential(nn.BatchNorm2d(3), nn.Dropout(0.2), *plain(num_classes))
+    return model
+
+
+def fitting_up_to_40(num_classes):
+    def limit(_, scores):
+        if len(scores) > 40:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        return scores
+
+    return Wrapped(num_classes, limit)
 
 
 def uncompilable_on_second_rank(num_classes):

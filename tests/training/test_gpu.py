@@ -7,6 +7,7 @@ from windtunnel.measure.probe import probe
 from windtunnel.study.planner import SINGLE, make_plan
 from windtunnel.study.sitting import Sitting
 from windtunnel.training.job import CannotUse
+from windtunnel.training.keeper import Keeper
 from windtunnel.training.loop import run_steps
 
 pytestmark = pytest.mark.gpu
@@ -54,7 +55,7 @@ def test_the_tuned_loop_never_waits_inside_an_epoch(harness, amp):
     trainer.feed.start(trainer.order.epoch(1))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        run_steps(trainer, 1, lambda _: None)
+        run_steps(trainer, Keeper(trainer, 0.0, lambda _: None))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer.graph.replays == 6

@@ -8,6 +8,7 @@ from harness import assert_same_training
 
 from windtunnel.config.outcome import StepProfile
 from windtunnel.measure.trace import since_steps_began
+from windtunnel.study import launch
 
 TWO = {"launch.processes": 2}
 
@@ -52,3 +53,19 @@ def test_one_ranks_fault_ends_all_and_is_the_cause_shown(harness, model, cause):
     run, _ = harness.launch(TWO | {"train.batch_size": 32}, model, "gloo")
     assert run.failure.status == "failed"
     assert run.failure.error.startswith(cause)
+
+
+def test_a_hung_rank_is_ended_and_the_log_shows_where(harness, monkeypatch):
+    watch = launch._Watch.until_it_ends
+
+    def patient_until_training(self, patience):
+        """Start-up takes as long as the machine likes, so the short limit counts from the first step."""
+        while not self._training and not self._ended.wait(0.1):
+            self._poll()
+        return watch(self, patience)
+
+    monkeypatch.setattr(launch._Watch, "until_it_ends", patient_until_training)
+    run, _ = harness.launch(TWO | {"train.batch_size": 32}, "hanging_on_second_rank", "gloo", hang_seconds=3)
+    assert run.failure.status == "failed"
+    assert "no progress for 3 s" in run.failure.error
+    assert "users_models.py" in run.log

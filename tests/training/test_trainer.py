@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from builders import make_config
 from harness import assert_same_training
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +11,7 @@ from torch.nn import functional
 from windtunnel.config.resolved import ModelConfig
 from windtunnel.models.build import build_model
 from windtunnel.training.graph import host_state
-from windtunnel.training.schedule import learning_rates
+from windtunnel.training.schedule import learning_rates, rate_table
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -22,11 +23,15 @@ def normalised(harness, split):
     return torch.tensor(images, dtype=torch.float32).permute(0, 3, 1, 2).contiguous(), torch.tensor(labels)
 
 
-@pytest.mark.parametrize("name", ["sgd", "adam", "adamw"])
-def test_it_trains_as_a_handwritten_loop_does(harness, name):
+@pytest.mark.parametrize(
+    ("name", "clip_by", "clip", "smoothing"),
+    [("sgd", "norm", 0.5, 0), ("adam", "value", 0.01, 0), ("adamw", "norm", 0.5, 0.1)],
+)
+def test_it_trains_as_a_handwritten_loop_does(harness, name, clip_by, clip, smoothing):
     """That loop has no warm-up, so this also shows that the warm-up leaves no trace."""
     lr = 0.05 if name == "sgd" else 1e-3
-    changes = {"data.augment": [], "optim.name": name, "optim.lr": lr, "optim.clip": 0.5}
+    changes = {"data.augment": [], "optim.name": name, "optim.lr": lr, "optim.clip": clip}
+    changes |= {"optim.clip_by": clip_by, "optim.label_smoothing": smoothing}
     fresh = harness.trainer(changes, "tiny")
     model, (images, labels) = fresh.model, normalised(harness, "train")
     if name == "sgd":
@@ -41,9 +46,9 @@ def test_it_trains_as_a_handwritten_loop_does(harness, name):
         losses.append(0)
         for chosen in torch.from_numpy(fresh.order.epoch(number).rows[:, 0]).split(128):
             optimizer.zero_grad()
-            loss = functional.cross_entropy(model(images[chosen]), labels[chosen])
+            loss = functional.cross_entropy(model(images[chosen]), labels[chosen], label_smoothing=smoothing)
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            getattr(torch.nn.utils, f"clip_grad_{clip_by}_")(model.parameters(), clip)
             optimizer.step()
             schedule.step()
             losses[-1] += loss.item() * len(chosen) / len(labels)
@@ -112,7 +117,9 @@ def test_fp16_clips_the_unscaled_gradient(harness):
 
 @pytest.mark.parametrize("amp", ["off", "bf16"])
 def test_saved_weights_give_the_reported_scores_in_plain_pytorch(harness, amp):
-    run = harness.train({"train.amp": amp, "train.channels_last": True, "train.epochs": 3}, "tiny")
+    run = harness.train(
+        {"train.amp": amp, "train.channels_last": True, "train.epochs": 3, "optim.label_smoothing": 0.1}, "tiny"
+    )
     model, (images, labels) = build_model(ModelConfig(name="tiny"), 10, 8), normalised(harness, "test")
     model.load_state_dict(run.weights)
     scores = model.eval()(images)
@@ -176,6 +183,11 @@ def test_schedules_are_pytorchs(steps, name):
         assert rate == pytest.approx(schedule.get_last_lr()[0])
         optimizer.step()
         schedule.step()
+
+
+def test_warm_up_and_decay_by_epoch():
+    changes = {"optim.schedule": "exponential", "optim.decay": 0.5, "optim.warmup_epochs": 0.75, "optim.lr": 3}
+    assert rate_table(make_config(changes).optim, 3, 4).tolist() == [1, 2, 3, 3, *[1.5] * 4, *[0.75] * 4]
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3])

@@ -2,9 +2,11 @@
 
 import json
 import os
-import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
+from uuid import uuid4
 
 import typer
 
@@ -12,13 +14,15 @@ from windtunnel.cli import pipeline
 from windtunnel.cli.announce import announce
 from windtunnel.config.errors import BadInput
 from windtunnel.config.files import write_atomically
-from windtunnel.config.load import load_params
+from windtunnel.config.load import dotted, load_params, make_params
+from windtunnel.config.params import Params
 from windtunnel.config.project import Project
 from windtunnel.data.catalog import prepare
 from windtunnel.data.choose import resolve_data
 from windtunnel.measure.probe import probe
 from windtunnel.models.choose import expectations
 from windtunnel.study.planner import SINGLE, applying_to_file, make_plan
+from windtunnel.study.record import Trial
 from windtunnel.study.store import Store
 from windtunnel.training.job import WEIGHTS
 
@@ -28,6 +32,8 @@ Overrides = Annotated[
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Measure again, whatever is stored.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+UNFINISHED = ".unfinished"
 
 
 def check_writable(out: Path) -> None:
@@ -41,7 +47,11 @@ def run(overrides: Overrides = None, out: Out = Path("results"), fresh: Fresh = 
     """Run the study and write its report, without DVC or git."""
     check_writable(out)
     project = Project.here()
-    plan = applying_to_file(make_plan(load_params(project, overrides or ()), probe(), project), project)
+    run_study(load_params(project, overrides or ()), project, out, fresh, overrides or ())
+
+
+def run_study(params: Params, project: Project, out: Path, fresh: bool, typed: Sequence[str] = ()) -> None:
+    plan = applying_to_file(make_plan(params, probe(), project), project)
     announce(plan)
     pipeline.download(pipeline.wanted_data(plan), project)
     trials = pipeline.train(plan, project, fresh)
@@ -50,32 +60,42 @@ def run(overrides: Overrides = None, out: Out = Path("results"), fresh: Fresh = 
 
 
 def train(out: Out, overrides: Overrides = None, fresh: Fresh = False) -> None:
-    """Train one trial of params.yaml into DIR/trial.json and DIR/model.safetensors."""
+    """Train one trial of params.yaml into DIR/trial.json and DIR/model.safetensors. The same command resumes it."""
     check_writable(out)
     project = Project.here()
-    params = load_params(project, overrides or ()).model_copy(update={"repeats": 1})
-    plan = make_plan(params, probe(), project, SINGLE)
+    params = load_params(project, overrides or ())
+    label = params.measure.fresh or (None if fresh else _label_in(out)) or f"train-{uuid4().hex[:12]}"
+    plan = make_plan(make_params(dotted(params) | {"repeats": 1, "measure.fresh": label}), probe(), project, SINGLE)
     announce(plan)
+    write_atomically(out / UNFINISHED, label)
     pipeline.download(pipeline.wanted_data(plan), project)
-    # Only the same command again takes its trial from the store; a new folder asks for a new trial.
-    (trial,) = pipeline.train(plan, project, fresh or not (out / "trial.json").exists())
+    (trial,) = pipeline.train(plan, project, fresh)
     weights = Store(project).trials.folder(trial.id) / WEIGHTS
     if trial.status == "ok" and not weights.exists():  # deleted to free space
         (trial,) = pipeline.train(plan, project, fresh=True)
         weights = Store(project).trials.folder(trial.id) / WEIGHTS
-    out.mkdir(parents=True, exist_ok=True)
     if weights.exists():
-        shutil.copyfile(weights, out / WEIGHTS)
+        write_atomically(out / WEIGHTS, weights.read_bytes())
     elif (out / "trial.json").exists():
         (out / WEIGHTS).unlink(missing_ok=True)  # an earlier trial's, which the store still has
     write_atomically(out / "trial.json", trial.model_dump_json(indent=1))
+    (out / UNFINISHED).unlink(missing_ok=True)
     pipeline.require_success([trial])
     print(f"Wrote {out / 'trial.json'} and {out / WEIGHTS}")
 
 
+def _label_in(out: Path) -> str | None:
+    """A folder has a measure.fresh of its own: the same command finds its trial again, and a new folder does not."""
+    with suppress(OSError, ValueError):
+        if (out / UNFINISHED).exists():
+            return (out / UNFINISHED).read_text()
+        return Trial.model_validate_json((out / "trial.json").read_bytes()).origin.fresh
+    return None
+
+
 def data(
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Download or import the data, check it and describe it."""
     project = Project.here()

@@ -1,12 +1,15 @@
 """Messages and errors on the console, for the commands and the stages alike."""
 
+import errno
 import logging
+import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from windtunnel.config.errors import WindtunnelError
+from windtunnel.config.environment import die_with_parent
+from windtunnel.config.errors import DISK_FULL, WindtunnelError
 
 log = logging.getLogger("windtunnel")
 
@@ -24,6 +27,8 @@ def plain_errors() -> Iterator[None]:
     log.handlers, log.propagate = [_Lines()], False
     log.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if "DVC_STAGE" in os.environ:  # a signal that ends DVC would leave its stage running
+        die_with_parent(signal.SIGTERM)
     try:
         yield
     except WindtunnelError as error:
@@ -35,5 +40,6 @@ def plain_errors() -> Iterator[None]:
     except BrokenPipeError:
         sys.exit(1)
     except OSError as error:
-        log.error("%s. Check the path, its rights and the free disk space; finished trials are kept.", error)
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        log.error("%s", DISK_FULL if full else f"{error}. Check the path and its rights; finished trials are kept.")
         sys.exit(1)

@@ -3,6 +3,11 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+DISK_FULL = (
+    "The disk is full. Free some space (`windtunnel clean` shows what this project takes) and run the same command: "
+    "finished trials and checkpoints are kept."
+)
+
 
 class WindtunnelError(Exception):
     """The run failed. The message names the cause and the remedy."""

@@ -152,7 +152,8 @@ class OptimParams(Section):
     decay: Share = Field(default=0.975, description="a factor above 0, up to 1")
     warmup_epochs: NotNegative = Field(default=0.0, description="a number from 0")
     label_smoothing: BelowOne = Field(default=0.0, description="a number from 0 to below 1")
-    clip: Positive | None = Field(default=None, description="a gradient norm above 0, or null")
+    clip: Positive | None = Field(default=None, description="a number above 0, or null")
+    clip_by: Literal["norm", "value"] = Field(default="norm", description="norm or value")
 
 
 class SlurmParams(Section):
@@ -175,6 +176,7 @@ class LaunchParams(Section):
     data_parallel: Annotated[Whole, Field(le=64)] = Field(default=0, description="a whole number from 0 to 64")
     address: Text | None = Field(default=None, description="a host's name or address, or null")
     checkpoint_seconds: NotNegative | Auto | None = Field(default="auto", description="a number from 0, auto or null")
+    join_seconds: Positive = Field(default=600.0, description="a number above 0")
     hang_seconds: Positive = Field(default=900.0, description="a number above 0")
     slurm: SlurmParams = SlurmParams()
 

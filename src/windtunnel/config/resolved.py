@@ -116,6 +116,7 @@ class OptimConfig(Frozen):
     weight_decay: float
     schedule: ScheduleName
     clip: float | None
+    clip_by: Literal["norm", "value"] = "norm"
     decay: float = 0.975
     warmup_epochs: float = 0.0
     label_smoothing: float = 0.0

@@ -1,18 +1,25 @@
 """From a finished launch to the fields of its record."""
 
+import math
+from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from windtunnel.config.outcome import StepDown
+from windtunnel.config.outcome import Epoch, StepDown
+from windtunnel.config.resolved import Config
 from windtunnel.study.launch import Launch
 from windtunnel.study.record import GpuUse, Noise, Seconds
 from windtunnel.training.job import Outcome
 
+FEWEST_TO_JUDGE = 20  # evaluation images
 
-def trial_fields(run: Launch, step_downs: tuple[StepDown, ...], cores: int) -> dict[str, Any]:
+
+def trial_fields(run: Launch, config: Config, step_downs: tuple[StepDown, ...], cores: int) -> dict[str, Any]:
+    total = run.seconds + (run.resumption.seconds if run.resumption else 0)
     measured = {
         "epochs": tuple(run.epochs),
-        "energy_joules": run.sensors.energy_until(run.seconds),
+        "energy_joules": run.energy_until(run.seconds),
+        "resumed": run.resumption.count if run.resumption else 0,
         "noise": noise_of(run, cores),
     }
     if run.failure is not None:
@@ -20,7 +27,7 @@ def trial_fields(run: Launch, step_downs: tuple[StepDown, ...], cores: int) -> d
         return measured | {
             "status": failure.status,
             "error": failure.error,
-            "seconds": Seconds(total=run.seconds),
+            "seconds": Seconds(total=total),
         }
     outcome = Outcome.model_validate_json(run.outcome or "")
     train, evaluation = sum(e.seconds for e in run.epochs), sum(e.eval_seconds for e in run.epochs)
@@ -32,6 +39,7 @@ def trial_fields(run: Launch, step_downs: tuple[StepDown, ...], cores: int) -> d
         "eval_samples",
         "optimizer_steps",
         "peak_gpu_bytes",
+        "peak_gpu_bytes_by_device",
         "weights_sha256",
     }
     return (
@@ -41,22 +49,41 @@ def trial_fields(run: Launch, step_downs: tuple[StepDown, ...], cores: int) -> d
             "observed": outcome.observed.model_copy(update={"step_downs": step_downs}),
             "samples_seen": run.epochs[-1].samples_seen,
             "images_per_second": run.epochs[-1].samples_seen / train,
+            "remarks": tuple(remarks(outcome, run.epochs[-1], config)),
             "gpu": _gpu_use(run, outcome.setup_seconds),
             "seconds": Seconds(
-                total=run.seconds,
+                total=total,
                 setup=outcome.setup_seconds,
                 train=train,
                 eval=evaluation,
-                finish=run.seconds - outcome.setup_seconds - train - evaluation,
+                finish=total - outcome.setup_seconds - train - evaluation,
                 compile=outcome.compile_seconds,
+                checkpoints=outcome.checkpoint_seconds,
             ),
         }
     )
 
 
+def remarks(outcome: Outcome, last: Epoch, config: Config) -> Iterator[str]:
+    if outcome.accuracy is None or config.data.name == "synthetic" or outcome.eval_samples < FEWEST_TO_JUDGE:
+        return
+    luck = 2 * math.sqrt(outcome.chance * (1 - outcome.chance) / outcome.eval_samples)
+    if outcome.accuracy > outcome.chance + luck:
+        return
+    advice = (
+        "Check the evaluation images' labels, or train for longer so that BatchNorm's statistics settle."
+        if last.train_accuracy > (1 + outcome.chance) / 2
+        else "Try a lower optim.lr, optim.warmup_epochs or more epochs, and check the labels."
+    )
+    yield (
+        f"It did not learn: its accuracy of {outcome.accuracy:.1%} ({last.train_accuracy:.1%} in training) is no "
+        f"better than the {outcome.chance:.1%} of always naming the commonest class. {advice}"
+    )
+
+
 def _gpu_use(run: Launch, start: float) -> GpuUse | None:
     sensors, end = run.sensors, run.epochs[-1].elapsed
-    if not sensors.samples[-1].cards:
+    if not sensors.samples[-1].cards or not run.measured_whole:
         return None
     fullest = sensors.fullest(start, end)
     used, total = (fullest.memory_bytes, fullest.memory_total_bytes) if fullest else (None, None)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from windtunnel.config.machine import Machine
-from windtunnel.config.params import Params
-from windtunnel.config.resolved import Config
+from windtunnel.config.params import OptimParams, Params
+from windtunnel.config.resolved import Config, LaunchConfig
 from windtunnel.data.subset import subset_sizes
 from windtunnel.study.resolve import Setting
 
@@ -26,9 +26,8 @@ def machine_refusals(machine: Machine) -> Iterator[str]:
 
 def refusals(config: Config, setting: Setting) -> Iterator[str]:
     yield from _switch_refusals(config, setting)
-    train, processes = config.train, config.launch.processes
-    if 0 < (gpus := len(setting.machine.gpus)) < processes:
-        yield f"launch.processes is {processes}, and each needs a GPU of its own; {gpus} can be seen. Lower it."
+    yield from _launch_refusals(config.launch, len(setting.machine.gpus))
+    train, processes = config.train, config.launch.ranks
     if train.batch_scope == "total" and train.batch_size % processes:
         yield (
             f"train.batch_size {train.batch_size} can't be split evenly over {processes} processes. "
@@ -44,18 +43,31 @@ def refusals(config: Config, setting: Setting) -> Iterator[str]:
         )
     if config.data.holdout and not held_out:
         yield f"data.holdout {config.data.holdout} holds out no image. Raise it, or set it to 0."
-    if config.model.pretrained:
-        yield (
-            f"model.pretrained is true, but there are no pretrained weights for {config.model.name}. "
-            "Set it to false, and load yours in a file.py:function."
-        )
+    if config.optim.warmup_epochs > train.epochs:
+        yield f"optim.warmup_epochs is more than the {train.epochs} of train.epochs. Lower it."
+    if config.launch.data_parallel and train.activations != "keep":
+        yield "train.activations can't reach the copies that launch.data_parallel makes. Use launch.processes."
+
+
+def _launch_refusals(launch: LaunchConfig, gpus: int) -> Iterator[str]:
+    if 0 < gpus < launch.processes:
+        yield f"launch.processes is {launch.processes}, and each needs a GPU of its own; {gpus} can be seen. Lower it."
+    if launch.data_parallel > max(gpus, 1):
+        yield f"launch.data_parallel is {launch.data_parallel}, but {gpus} GPUs can be seen. Lower it."
+    if launch.data_parallel and launch.ranks > 1:
+        yield "launch.data_parallel runs in one process. Set it to 0, or launch.processes and launch.nodes to 1."
 
 
 def _switch_refusals(config: Config, setting: Setting) -> Iterator[str]:
     train, on_gpu = config.train, bool(setting.machine.gpus)
+    in_python = [
+        (config.launch.data_parallel > 0, "launch.data_parallel copies the model in Python for each pass"),
+        (train.activations != "keep", f"train.activations={train.activations} runs Python in each pass"),
+    ]
     obstacles = {
-        "cuda_graph": [(not on_gpu, "it needs an NVIDIA GPU, and none can be seen")],
+        "cuda_graph": [(not on_gpu, "it needs an NVIDIA GPU, and none can be seen"), *in_python],
         "compile": [
+            *in_python,
             (
                 not setting.machine.can_compile,
                 "it needs gcc, g++ and Python's headers, which are not all installed",
@@ -74,7 +86,10 @@ def _switch_refusals(config: Config, setting: Setting) -> Iterator[str]:
                 "train.deterministic is true too, and autotuning picks kernels by the clock",
             )
         ],
-        "data_on_device": [(setting.data_share_of_card > 0.9, "the data does not fit on the card")],
+        "data_on_device": [
+            (config.data.stream, "the images are streamed from disk (data.stream)"),
+            (not config.data.stream and setting.data_share_of_card > 0.9, "the data does not fit on the card"),
+        ],
     }
     for key, reasons in obstacles.items():
         for blocked, reason in reasons:
@@ -95,6 +110,12 @@ def notices(params: Params, config: Config, setting: Setting) -> Iterator[str]:
         yield f"The loader workers outnumber the {setting.machine.cores} usable cores, which slows the trials here."
     if train.cudnn_benchmark and not on_gpu:
         yield "train.cudnn_benchmark has no effect without a GPU. Run on one, or set it to auto."
+    if train.activations == "offload" and not on_gpu:
+        yield "train.activations=offload has no effect without a GPU to move them from. Try recompute."
+    if config.launch.data_parallel and not on_gpu:
+        yield "launch.data_parallel has no effect without a GPU. Run on one, or set it to 0."
+    if config.optim.decay != OptimParams().decay and config.optim.schedule != "exponential":
+        yield "optim.decay has no effect on this schedule. Set optim.schedule=exponential."
     if train.amp == "tf32" and setting.capability < (8, 0):
         yield "train.amp=tf32 has no effect without a GPU of compute capability 8.0. Try fp16 on a GPU, bf16 on a CPU."
     if train.amp == "bf16" and on_gpu and setting.capability < (8, 0):

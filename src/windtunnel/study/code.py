@@ -19,9 +19,13 @@ _TRAINING_CODE = (
 )
 
 
+def training_digest() -> str:
+    files = sorted(path for pattern in _TRAINING_CODE for path in PACKAGE.glob(pattern))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
+
+
 def examine(model: ModelConfig, classes: int, size: int, machine: Machine, project: Project) -> tuple[ModelFacts, str]:
     """The model's facts, and a digest of the training code with the user's model files."""
-    files = sorted(path for pattern in _TRAINING_CODE for path in PACKAGE.glob(pattern))
-    ours = hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
+    ours = training_digest()
     facts = model_facts(model, classes, size, project, json.dumps([ours, machine.libraries]))
     return facts, hashlib.sha256(json.dumps([ours, sorted(facts.files.values())]).encode()).hexdigest()[:20]

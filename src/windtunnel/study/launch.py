@@ -1,76 +1,146 @@
 """Runs one job under torchrun, and watches it from outside."""
 
+import contextlib
+import logging
+import shutil
+import signal
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TextIO
 
+import psutil
+
+from windtunnel.config.errors import DISK_FULL
 from windtunnel.config.outcome import Epoch
 from windtunnel.config.project import Project
 from windtunnel.measure import nvml
 from windtunnel.measure.sample import Sample
 from windtunnel.measure.sensors import Sensors
 from windtunnel.study.torchrun import first_failure, started
-from windtunnel.training.job import EVENTS, JOB, OUTCOME, Event, Failure, Job
+from windtunnel.training.job import EVENTS, JOB, OUTCOME, Event, Failure, Job, Resumption
 
+log = logging.getLogger(__name__)
+Tell = Callable[[Event | Sample], None]
 POLL_SECONDS = 0.25
+STOP_SECONDS = 20  # for a last checkpoint: Slurm and Kubernetes kill 30 s after SIGTERM
+FULL_BYTES = 2**20
 
 
 @dataclass
 class Launch:
     sensors: Sensors
+    sees_all_cards: bool = True  # the sensors are the first node's
     seconds: float = 0.0
     other_cores: float = 0.0  # kept busy by other programs, on average
     epochs: list[Epoch] = field(default_factory=list)
     outcome: str | None = None  # JSON; its type depends on the task
     failure: Failure | None = None
+    resumption: Resumption | None = None
+    interrupted: bool = False  # but it finished in time: store it, then stop
+
+    @property
+    def measured_whole(self) -> bool:
+        return self.sees_all_cards and self.resumption is None
+
+    def energy_until(self, elapsed: float) -> float | None:
+        return self.sensors.energy_until(elapsed) if self.measured_whole else None
 
 
-def launch(job: Job, folder: Path, project: Project, tell: Callable[[Event | Sample], None]) -> Launch:
+def launch(job: Job, folder: Path, project: Project, tell: Tell) -> Launch:
     """`folder` is empty, and gets the log and the weights or the trace."""
     with nvml.visible_cards() as cards:
-        run = Launch(Sensors(cards if job.config.launch.device == "cuda" else []))
+        run = Launch(Sensors(cards if job.config.launch.device == "cuda" else []), job.config.launch.nodes == 1)
         (folder / JOB).write_text(job.model_copy(update={"launched": run.sensors.began}).model_dump_json())
         (folder / EVENTS).touch()
-        with started(job, folder, project) as process:
-            _watch(process, folder, run, tell)
-    if process.returncode:
-        run.failure = first_failure(folder)
-    elif job.task != "rehearse":
+        with started(job, folder, project) as process, (folder / EVENTS).open() as events:
+            watch = _Watch(process, events, run, tell)
+            try:
+                if not watch.until_it_ends(job.hang_seconds):
+                    run.failure = _hung(process, job)
+            except KeyboardInterrupt:
+                if not watch.stop_gently(job) or not (folder / OUTCOME).exists():
+                    raise
+                run.interrupted = True
+    run.other_cores = run.sensors.cores_used_by_others()
+    if process.returncode and run.failure is None:
+        full = shutil.disk_usage(folder).free < FULL_BYTES  # then a rank could not even say so
+        run.failure = Failure(status="failed", error=DISK_FULL) if full else first_failure(folder)
+    elif run.failure is None and job.task != "rehearse":
         run.outcome = (folder / OUTCOME).read_text()
     return run
 
 
-def _watch(process: subprocess.Popen[bytes], folder: Path, run: Launch, tell: Callable[[Event | Sample], None]) -> None:
-    def wait() -> None:
-        process.wait()
-        run.seconds = time.monotonic() - run.sensors.began  # here, so that polling adds nothing to the total
+class _Watch:
+    def __init__(self, process: subprocess.Popen[bytes], events: TextIO, run: Launch, tell: Tell) -> None:
+        self.process, self.events, self.run, self.tell = process, events, run, tell
+        self._told, self._unfinished, self._training = 0.0, "", False
+        self._ended = threading.Event()
+        threading.Thread(target=self._wait, daemon=True).start()
 
-    waiter = threading.Thread(target=wait, daemon=True)
-    waiter.start()
-    told, unfinished = 0.0, ""
-    with (folder / EVENTS).open() as events:
-        running = True
-        while running:
-            waiter.join(POLL_SECONDS)
-            running = waiter.is_alive()
-            sample = run.sensors.read()
-            if sample.elapsed - told >= 1:
-                told = sample.elapsed
-                tell(sample)
-            *lines, unfinished = (unfinished + events.read()).split("\n")
-            for event in map(Event.model_validate_json, lines):
-                tell(_note(event, run))
-    run.other_cores = run.sensors.cores_used_by_others()
+    def until_it_ends(self, patience: float) -> bool:
+        """False once the ranks have been silent for `patience` seconds."""
+        silent = 0.0
+        while silent < patience:
+            ended = self._ended.wait(POLL_SECONDS)
+            # Counted in polls, not by the clock, which runs on while a scheduler holds the job suspended.
+            silent = 0.0 if self._poll() else silent + POLL_SECONDS
+            if ended:
+                return True
+        self.run.seconds = time.monotonic() - self.run.sensors.began
+        return False
+
+    def stop_gently(self, job: Job) -> bool:
+        """Asks for a checkpoint, and says whether the ranks ended well. A second Ctrl-C does not wait."""
+        if job.keeping is None or not self._training:
+            return False
+        with contextlib.suppress(OSError):
+            job.keeping.stop.touch()
+            log.info("Writing a checkpoint. Press Ctrl-C again to stop without it.")
+            if self._ended.wait(STOP_SECONDS):
+                self._poll()
+        # An interrupt in the middle of a poll may have lost an event.
+        return self.process.returncode == 0 and len(self.run.epochs) == job.config.train.epochs
+
+    def _wait(self) -> None:
+        self.process.wait()
+        self.run.seconds = time.monotonic() - self.run.sensors.began  # here, so that polling adds nothing to the total
+        self._ended.set()
+
+    def _poll(self) -> bool:
+        """Says whether the ranks gave a sign of life."""
+        sample = self.run.sensors.read()
+        if sample.elapsed - self._told >= 1:
+            self._told = sample.elapsed
+            self.tell(sample)
+        *lines, self._unfinished = (self._unfinished + self.events.read()).split("\n")
+        for event in map(Event.model_validate_json, lines):
+            self.tell(self._note(event))
+        return bool(lines)
+
+    def _note(self, event: Event) -> Event:
+        run = self.run
+        self._training |= event.progress is not None
+        run.resumption = event.resumption or run.resumption
+        if event.cards is not None:
+            run.sensors.keep_to(event.cards)
+        if event.epoch is None:
+            return event
+        run.sensors.read()  # the epoch may have ended since the last reading
+        run.epochs.append(event.epoch.model_copy(update={"energy_joules": run.energy_until(event.epoch.elapsed)}))
+        return Event(epoch=run.epochs[-1])
 
 
-def _note(event: Event, run: Launch) -> Event:
-    if event.cards is not None:
-        run.sensors.keep_to(event.cards)
-    if event.epoch is None:
-        return event
-    run.sensors.read()  # the epoch may have ended since the last reading
-    run.epochs.append(event.epoch.model_copy(update={"energy_joules": run.sensors.energy_until(event.epoch.elapsed)}))
-    return Event(epoch=run.epochs[-1])
+def _hung(process: subprocess.Popen[bytes], job: Job) -> Failure:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for rank in psutil.Process(process.pid).children():
+            rank.send_signal(signal.SIGUSR1)
+    time.sleep(0.5)  # while they write their stacks
+    return Failure(
+        status="failed",
+        error=f"The trial made no progress for {job.hang_seconds:g} s, so it was ended. Its log shows where the ranks "
+        "stood. If it was only slow, as a long compilation is, raise launch.hang_seconds.",
+    )

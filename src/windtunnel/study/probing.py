@@ -71,7 +71,8 @@ class Prober:
         }
 
     def _plan(self, changes: Changes, study: Study) -> Plan:
-        return make_plan(make_params(dotted(self.start) | changes), self.machine, self.project, study)
+        unbroken = {"launch.checkpoint_seconds": None}  # a resumed probe's time would predict nothing
+        return make_plan(make_params(dotted(self.start) | changes | unbroken), self.machine, self.project, study)
 
     def _describe(self, config: Config) -> str:
         values, first = (flatten(c.model_dump()) for c in (config, next(iter(self._seen), config)))

@@ -25,16 +25,17 @@ from windtunnel.study.code import examine
 from windtunnel.study.diagnosis import diagnose
 from windtunnel.study.launch import Launch, launch
 from windtunnel.study.observer import Observer
-from windtunnel.study.origin import dvc_experiment, git_commit
+from windtunnel.study.origin import container_image, dvc_experiment, git_commit
 from windtunnel.study.plan import Plan, Variant
 from windtunnel.study.record import Origin, Profile, Seconds, Trial
 from windtunnel.study.store import Shelf, Store, record_key
 from windtunnel.study.torchrun import LOG
-from windtunnel.training.job import TRACE, WEIGHTS, Event, Job, Task
+from windtunnel.training.job import STOP, TRACE, WEIGHTS, Event, Failure, Job, Keeping, Task
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", Trial, Profile)
 SAMPLES = "samples.jsonl"
+RESULTS = ("ok", "diverged")  # the other statuses may be the day's bad luck, so they are tried again
 
 
 @contextmanager
@@ -66,6 +67,7 @@ class Sitting:
     ) -> None:
         self.plan, self.project, self.observers, self.fresh, self.pulse = plan, project, observers, fresh, pulse
         self.store = Store(project)
+        self._work = self.store.root / "work"
         self._name = uuid4().hex[:12]
         self._commit = git_commit(project)
         self._datasets: dict[DataSource, Dataset] = {}
@@ -80,11 +82,16 @@ class Sitting:
                 observer.trial_reused(stored)
             return stored
         known: dict[str, Any] = self._identity(self.store.trials, variant, seed) | {"seed": seed}
+        checkpoints = self._checkpoints(variant, seed)
+        if self.fresh:
+            shutil.rmtree(checkpoints, ignore_errors=True)
         for observer in self.observers:
             observer.trial_started(Trial(**known, status="failed", seconds=Seconds(total=0)))
         try:
             with self._launched("train", variant, seed) as (run, files):
-                fields = trial_fields(run, self._step_downs.get(variant.name, ()), self.plan.machine.cores)
+                fields = trial_fields(
+                    run, variant.config, self._step_downs.get(variant.name, ()), self.plan.machine.cores
+                )
                 trial = Trial(**known, **fields)
                 (files / SAMPLES).write_text("".join(s.model_dump_json() + "\n" for s in run.sensors.samples))
                 self.store.trials.add(trial, files)
@@ -92,8 +99,12 @@ class Sitting:
             for observer in self.observers:
                 observer.trial_interrupted()
             raise
+        if trial.status in RESULTS:  # after a fault, the next try carries on from them
+            shutil.rmtree(checkpoints, ignore_errors=True)
         for observer in self.observers:
             observer.trial_ended(trial)
+        if run.interrupted:
+            raise KeyboardInterrupt
         return trial
 
     def profile(self, variant: Variant) -> Profile:
@@ -119,8 +130,12 @@ class Sitting:
     def rehearse(self, variant: Variant) -> None:
         """An untimed start, which fills the system's file cache and a warm compile cache."""
         log.info("Warming up with %s (untimed)", variant.name)
-        with self._launched("rehearse", variant, self.plan.params.seed):
-            pass  # a failure shows again, and is recorded, in the trial
+        self.try_out(variant)  # a failure shows again, and is recorded, in the trial
+
+    def try_out(self, variant: Variant) -> Failure | None:
+        """Goes as far as a trial's warm-up, and stores nothing."""
+        with self._launched("rehearse", variant, self.plan.params.seed) as (run, _):
+            return run.failure
 
     def _dataset(self, variant: Variant) -> Dataset:
         """Looked up once, so that editing a copy can't give later rounds other images."""
@@ -129,12 +144,13 @@ class Sitting:
             self._datasets[source] = prepare(source, self.project)
         return self._datasets[source]
 
-    def _require_same_code(self, variant: Variant) -> None:
+    def _require_same_code(self, variant: Variant, seed: int) -> None:
         """Each launch reads the code anew. After an edit, its result would be stored under the old code's name."""
         config, info = variant.config, self._dataset(variant).info
         size = config.data.image_size or info.size
         _, digest = examine(config.model, len(info.classes), size, self.plan.machine, self.project)
         if digest != variant.code_digest:
+            shutil.rmtree(self._checkpoints(variant, seed), ignore_errors=True)
             raise WindtunnelError(
                 f"The code that trains {variant.name} was edited during the run, so its last trial was not kept. "
                 "Run again. To edit while a study runs, queue it: dvc exp run --queue."
@@ -144,11 +160,10 @@ class Sitting:
         return record_key(variant, seed, self._dataset(variant).info.digest, self.plan.machine)
 
     def _stored(self, shelf: Shelf[R], variant: Variant, seed: int | None) -> R | None:
-        """Diverging is a result. The other failures may be the day's bad luck, so they are tried again."""
         label = self.plan.params.measure.fresh
         for record in () if self.fresh else shelf.measurements(self._key(variant, seed)):
             obeyed = all(step_down.key in variant.automatic for step_down in _step_downs_of(record))
-            if record.status in ("ok", "diverged") and obeyed and label in (None, record.origin.fresh):
+            if record.status in RESULTS and obeyed and label in (None, record.origin.fresh):
                 return record
         return None
 
@@ -161,6 +176,7 @@ class Sitting:
             fresh=self.plan.params.measure.fresh,
             git_commit=self._commit,
             dvc_experiment=dvc_experiment(),
+            image=container_image(),
         )
         return {
             "id": shelf.next_id(self._key(variant, seed)),
@@ -175,7 +191,7 @@ class Sitting:
     @contextmanager
     def _launched(self, task: Task, variant: Variant, seed: int) -> Iterator[tuple[Launch, Path]]:
         """Gives the launch, and a folder with the files worth keeping."""
-        work = self.store.root / "work"
+        work = self._work
         try:
             while True:
                 shutil.rmtree(work, ignore_errors=True)  # also what a killed run left
@@ -183,7 +199,7 @@ class Sitting:
                 run = launch(self._job(task, variant, seed), work, self.project, partial(self._tell, task))
                 if not self._step_down(variant, run):
                     break
-            self._require_same_code(variant)
+            self._require_same_code(variant, seed)
             for name in (LOG, WEIGHTS, TRACE):
                 if (work / name).exists():
                     (work / name).rename(work / "kept" / name)
@@ -210,11 +226,22 @@ class Sitting:
             dataset=self._dataset(variant).folder,
             model=locate(config.model, self.project),
             backend=("nccl" if config.launch.device == "cuda" else "gloo") if several else None,
-            address=self.plan.params.launch.address,
+            keeping=self._keeping(variant, seed) if task == "train" else None,
+            hang_seconds=self.plan.params.launch.hang_seconds,
         )
+
+    def _keeping(self, variant: Variant, seed: int) -> Keeping | None:
+        if (seconds := self.plan.params.launch.checkpoint_seconds) is None:
+            return None
+        return Keeping(folder=self._checkpoints(variant, seed), seconds=seconds, stop=self._work / STOP)
+
+    def _checkpoints(self, variant: Variant, seed: int) -> Path:
+        return self.store.checkpoints(self._key(variant, seed), self.plan.params.measure.fresh)
 
     def _tell(self, task: Task, news: Event | Sample) -> None:
         self.pulse()
+        if isinstance(news, Event) and news.notice:
+            log.warning("%s", news.notice)
         for observer in self.observers if task == "train" else ():
             if isinstance(news, Sample):
                 observer.sampled(news)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -45,6 +46,9 @@ class Shelf(Generic[R]):
     def add(self, record: R, files: Path) -> None:
         """Move the folder `files`, on the store's file system, into the store with the record in it."""
         write_atomically(files / self.filename, record.model_dump_json(indent=1))
+        for file in files.iterdir():  # or a power cut could leave a record whose weights are zeros
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
         self.root.mkdir(parents=True, exist_ok=True)
         files.rename(self.folder(record.id))
         key, _, number = record.id.rpartition("-")
@@ -80,6 +84,11 @@ class Store:
         self.root = project.state / "store"
         self.trials = Shelf(self.root / "trials", Trial, "trial.json")
         self.profiles = Shelf(self.root / "profiles", Profile, "profile.json")
+
+    def checkpoints(self, key: str, label: str | None) -> Path:
+        """An unfinished trial's folder. Under a new measure.fresh it starts anew."""
+        suffix = "" if label is None else "-" + hashlib.sha256(label.encode(errors="replace")).hexdigest()[:8]
+        return self.root / "checkpoints" / (key + suffix)
 
     def second_thoughts(self) -> list[str]:
         """The records that can change what the same plan takes from the store: repeats, and failed profiles."""

@@ -1,6 +1,7 @@
 """Scoring the model on every evaluation image exactly once, whatever the number of ranks."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class Scores(NamedTuple):
     accuracy: float
     macro_f1: float
     samples: int
+    chance: float
 
 
 @contextmanager
@@ -45,13 +47,17 @@ class Evaluation:
             ranks,
         )
 
-    def __call__(self, mixed: bool) -> Scores:
+    def __call__(self, mixed: bool, alive: Callable[[], None]) -> Scores:
         # Each rank has its own BatchNorm statistics. The first rank's are saved, so they are the ones scored.
         self.ranks.copy_from_first(self.objective.buffers())
         self.feed.start(self.passes)
         results = []
+        told = time.monotonic()
         with evaluating(self.objective):
             for size in self.passes.sizes:
+                if time.monotonic() - told > 1:
+                    told = time.monotonic()
+                    alive()
                 images, labels = self.feed.next(size)
                 results.append((*self.objective.plain(images, labels, mixed), labels))
         losses, predicted, actual = zip(*results, strict=True)
@@ -92,4 +98,5 @@ class Evaluation:
         hits, said, present = totals[1:].view(3, -1)
         samples = int(present.sum())
         f1 = (2 * hits / (said + present))[said + present > 0].mean()
-        return Scores(finite(totals[0].item() / samples), int(hits.sum()) / samples, f1.item(), samples)
+        mean_loss, chance = finite(totals[0].item() / samples), int(present.max()) / samples
+        return Scores(mean_loss, int(hits.sum()) / samples, f1.item(), samples, chance)

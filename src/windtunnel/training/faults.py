@@ -1,18 +1,23 @@
 """From an exception in a rank to a status and a message."""
 
+import errno
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from windtunnel.config.errors import DISK_FULL
 from windtunnel.training.job import CannotUse, Failure
 
 SHARED_MEMORY = (
     "The loader's workers ran out of shared memory. Give the container more, as with `docker run --shm-size=8g`, "
     "or set train.num_workers=0."
 )
-OUT_OF_MEMORY = "Out of memory. Lower train.batch_size; raising train.accumulation keeps the effective batch."
+OUT_OF_MEMORY = (
+    "Out of memory. Lower train.batch_size, and raise train.accumulation to keep the effective batch; "
+    "or set train.activations=recompute."
+)
 
 
 def first_line(error: BaseException) -> str:
@@ -48,9 +53,11 @@ def blaming(key: str) -> Iterator[None]:
 
 
 def describe(error: BaseException, rank: int, processes: int) -> Failure:
-    now = time.monotonic()
+    now = time.time()
     if any(sign in str(link) for link in _chain(error) for sign in ("Bus error", "file </torch_")):
         return Failure(status="failed", error=SHARED_MEMORY, at=now)
+    if any(isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT) for link in _chain(error)):
+        return Failure(status="failed", error=DISK_FULL, at=now)
     if isinstance(error, CannotUse):
         return Failure(status="unsupported", error=str(error), at=now, step_down=error.step_down)
     if is_out_of_memory(error):

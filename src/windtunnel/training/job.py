@@ -13,9 +13,16 @@ JOB, EVENTS, OUTCOME, WEIGHTS, TRACE = (
     "model.safetensors",
     "trace.json.gz",
 )
+STOP = "stop"
 
 
 Task = Literal["train", "profile", "rehearse"]  # a rehearsal stops after the warm-up
+
+
+class Keeping(Frozen):
+    folder: Path  # of this trial's checkpoints
+    seconds: float | Literal["auto"]  # between them
+    stop: Path  # when this file appears, the ranks write a checkpoint and end
 
 
 class Job(Frozen):
@@ -25,16 +32,24 @@ class Job(Frozen):
     dataset: Path
     model: ModelConfig  # located, as `build_model` takes it
     backend: Literal["nccl", "gloo"] | None  # None: one process, no process group
-    address: str | None = None  # launch.address
+    keeping: Keeping | None = None
+    hang_seconds: float = 900.0
     launched: float = 0.0  # on the monotonic clock, which all of a machine's processes share
 
 
+class Resumption(Frozen):
+    count: int
+    seconds: float  # of the earlier launches, up to the checkpoint
+
+
 class Event(Frozen):
-    """A line of the first rank's events file. One field is set."""
+    """A line of the first rank's events file. One field is set, or none: then it is only a sign of life."""
 
     cards: tuple[str, ...] | None = None  # the UUID of each rank's GPU
     progress: float | None = None
     epoch: Epoch | None = None
+    resumption: Resumption | None = None
+    notice: str | None = None
 
 
 class Outcome(Frozen):
@@ -45,18 +60,21 @@ class Outcome(Frozen):
     observed: Observed
     accuracy: float | None
     macro_f1: float | None
+    chance: float  # the accuracy of always naming the commonest class
     eval_samples: int
     optimizer_steps: int
     setup_seconds: float
     compile_seconds: float | None
+    checkpoint_seconds: float
     peak_gpu_bytes: int | None
+    peak_gpu_bytes_by_device: tuple[int, ...]
     weights_sha256: str | None
 
 
 class Failure(Frozen):
     status: Status
     error: str
-    at: float = 0.0  # on the monotonic clock: the first failure is the cause of the others
+    at: float = 0.0  # on the wall clock, which nodes share: the first failure is the cause of the others
     step_down: StepDown | None = None  # the switch that the model could not take
 
 
@@ -64,5 +82,6 @@ class CannotUse(Exception):
     """The model does not work with a switch. The launch starts all ranks again without it, if it was `auto`."""
 
     def __init__(self, key: str, reason: str) -> None:
-        super().__init__(f"{key} can't work with this model: {reason}. Set {key}=false, or auto.")
+        off = "keep" if key == "train.activations" else "false, or auto"
+        super().__init__(f"{key} can't work with this model: {reason}. Set {key}={off}.")
         self.step_down = StepDown(key=key, reason=reason)

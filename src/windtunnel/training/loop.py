@@ -2,36 +2,36 @@
 
 import hashlib
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from safetensors.torch import save
 
 from windtunnel.config.outcome import Epoch
+from windtunnel.data.order import Passes
 from windtunnel.training.compilation import compilation_so_far
 from windtunnel.training.evaluation import Scores
 from windtunnel.training.job import Event, Outcome
+from windtunnel.training.keeper import Keeper
 from windtunnel.training.observe import observe
 from windtunnel.training.precision import finite
 from windtunnel.training.trainer import Trainer
 
-Tell = Callable[[Event], None]
-PROGRESS_SECONDS = 0.25
 
-
-def train(trainer: Trainer, launched: float, tell: Tell, weights: Path) -> Outcome:
+def train(trainer: Trainer, keeper: Keeper, weights: Path) -> Outcome:
     """Call after the warm-up. The first rank saves the weights."""
     compiled = compilation_so_far() if trainer.config.train.compile else None
-    trainer.ranks.wait()
-    setup_seconds = time.monotonic() - launched
-    epochs = trainer.config.train.epochs
-    for number in range(1, epochs + 1):
-        epoch, scores = run_epoch(trainer, number, launched, tell)
-        tell(Event(epoch=epoch))
+    keeper.begin()
+    progress, epochs = keeper.progress, trainer.config.train.epochs
+    for number in range(len(progress.epochs) + 1, epochs + 1):
+        epoch, scores = run_epoch(trainer, number, keeper)
+        progress.epochs.append(epoch)
+        progress.steps, progress.seconds = 0, 0.0
+        trainer.step.clear_totals()
+        keeper.tell(Event(epoch=epoch))
         if diverged := _diverged(epoch, number * len(trainer.shapes), last=number == epochs):
             break
-    peak = trainer.peak_gpu_bytes()
+    peaks = trainer.peak_gpu_bytes_by_device()
     error = f"The loss stopped being finite in epoch {number}. Lower optim.lr, or set optim.clip."
     return Outcome(
         status="diverged" if diverged else "ok",
@@ -39,11 +39,14 @@ def train(trainer: Trainer, launched: float, tell: Tell, weights: Path) -> Outco
         observed=observe(trainer, epoch, compiled),
         accuracy=None if diverged else scores.accuracy,
         macro_f1=None if diverged else scores.macro_f1,
+        chance=scores.chance,
         eval_samples=scores.samples,
         optimizer_steps=number * len(trainer.shapes),
-        setup_seconds=setup_seconds,
+        setup_seconds=progress.setup_seconds,
         compile_seconds=compiled.seconds if compiled else None,
-        peak_gpu_bytes=peak,
+        checkpoint_seconds=progress.checkpoint_seconds,
+        peak_gpu_bytes=max(peaks, default=None),
+        peak_gpu_bytes_by_device=peaks,
         weights_sha256=None if diverged or trainer.ranks.rank else _save(trainer.model, weights),
     )
 
@@ -55,28 +58,24 @@ def _diverged(epoch: Epoch, steps: int, last: bool) -> bool:
     return epoch.train_loss is None and not 0 < epoch.skipped_steps < steps / 2
 
 
-def run_steps(trainer: Trainer, number: int, tell: Tell) -> None:
-    """An epoch's steps. Nothing here reads from the device, so the host runs ahead of it."""
-    told = time.monotonic()
-    for done, shape in enumerate(trainer.shapes, 1):
+def run_steps(trainer: Trainer, keeper: Keeper) -> None:
+    """The rest of an epoch's steps. Only a checkpoint reads from the device, so the host runs ahead of it."""
+    for shape in trainer.shapes[keeper.progress.steps :]:
+        keeper.before_step()
         trainer.run_step(shape, trainer.feed)
-        if time.monotonic() - told > PROGRESS_SECONDS:
-            told = time.monotonic()
-            tell(Event(progress=(number - 1 + done / len(trainer.shapes)) / trainer.config.train.epochs))
+        keeper.progress.steps += 1
 
 
-def run_epoch(trainer: Trainer, number: int, launched: float, tell: Tell) -> tuple[Epoch, Scores]:
+def run_epoch(trainer: Trainer, number: int, keeper: Keeper) -> tuple[Epoch, Scores]:
     ranks, step, update = trainer.ranks, trainer.step, trainer.update
-    step.clear_totals()
-    ranks.wait()
-    began = time.monotonic()
-    trainer.feed.start(trainer.order.epoch(number))
-    run_steps(trainer, number, tell)
-    ranks.wait()
+    keeper.start_clock()
+    trainer.feed.start(_passes_left(trainer, number, keeper.progress.steps))
+    run_steps(trainer, keeper)
+    keeper.stop_clock()
     trained = time.monotonic()
     # The last score is taken in float32, so that the saved weights give it in plain PyTorch.
-    scores = trainer.evaluate(mixed=number < trainer.config.train.epochs)
-    ended = time.monotonic()
+    scores = trainer.evaluate(number < trainer.config.train.epochs, lambda: keeper.tell(Event()))
+    eval_seconds, elapsed = time.monotonic() - trained, keeper.elapsed
     loss, correct = ranks.add_up(torch.stack([step.loss, step.correct.double()])).tolist()
     samples = trainer.order.samples
     epoch = Epoch(
@@ -86,14 +85,20 @@ def run_epoch(trainer: Trainer, number: int, launched: float, tell: Tell) -> tup
         train_accuracy=correct / samples,
         eval_loss=scores.loss,
         accuracy=scores.accuracy,
-        seconds=trained - began,
-        eval_seconds=ended - trained,
-        elapsed=ended - launched,
+        seconds=keeper.progress.seconds,
+        eval_seconds=eval_seconds,
+        elapsed=elapsed,
         lr=update.rate.item(),
         loss_scale=update.loss_scale().item() if update.scaler.is_enabled() else None,
         skipped_steps=number * len(trainer.shapes) - int(update.taken),
     )
     return epoch, scores
+
+
+def _passes_left(trainer: Trainer, number: int, steps_done: int) -> Passes:
+    passes = trainer.order.epoch(number)
+    done = sum(len(shape.sizes) for shape in trainer.shapes[:steps_done])
+    return Passes(passes.rows[sum(passes.sizes[:done]) :], passes.sizes[done:])
 
 
 def _save(model: torch.nn.Module, path: Path) -> str:

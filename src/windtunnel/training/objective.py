@@ -1,6 +1,7 @@
-"""The forward pass, with the precision, resizing and torch.compile applied to a plain model from outside."""
+"""The forward pass, with the precision, resizing and the other switches applied to a plain model from outside."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,8 @@ from torch.nn import functional
 
 from windtunnel.config.resolved import Config
 from windtunnel.data.augment import IGNORED
+from windtunnel.training.activations import Offload, Recomputation
+from windtunnel.training.data_parallel import spread
 from windtunnel.training.precision import HALF_TYPES
 
 
@@ -18,7 +21,12 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.usual_size = model, usual_size
         self.half_type = HALF_TYPES.get(config.train.amp)
-        self.image_size = config.data.image_size
+        self.image_size, self.smoothing = config.data.image_size, config.optim.label_smoothing
+        on_gpu, activations = config.launch.device == "cuda", config.train.activations
+        self.recomputation = Recomputation(model) if activations == "recompute" else None
+        self.offload = Offload(model) if activations == "offload" and on_gpu else None
+        gpus = config.launch.data_parallel if on_gpu else 0
+        self.spread = spread(model, gpus, self.half_type) if gpus else None
         self.compiled: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
         if config.train.compile:
             self.compiled = torch.compile(self.plain, dynamic=False)
@@ -27,7 +35,11 @@ class Objective(nn.Module):
         # An epoch's short last batch is not worth a second compilation.
         if self.compiled is not None and len(labels) == self.usual_size:
             return self.compiled(images, labels)
-        return self.plain(images, labels)
+        with self.offloading():
+            return self.plain(images, labels)
+
+    def offloading(self) -> AbstractContextManager[None]:
+        return self.offload() if self.offload else nullcontext()
 
     def plain(self, images: Tensor, labels: Tensor, mixed: bool = True) -> tuple[Tensor, Tensor]:
         if self.image_size is not None and self.image_size != images.shape[-1]:
@@ -36,6 +48,9 @@ class Objective(nn.Module):
         enabled = mixed and self.half_type is not None
         # A graph must cast the weights on every replay, so the casts are not cached.
         with torch.autocast(images.device.type, self.half_type, enabled=enabled, cache_enabled=False):
-            scores = self.model(images)
-        loss = functional.cross_entropy(scores.float(), labels, reduction="sum", ignore_index=IGNORED)
+            scores = self.spread(images) if self.spread is not None and self.training else self.model(images)
+        smoothing = self.smoothing if self.training else 0.0  # so that evaluation losses compare
+        loss = functional.cross_entropy(
+            scores.float(), labels, reduction="sum", ignore_index=IGNORED, label_smoothing=smoothing
+        )
         return loss, scores.argmax(1)

@@ -1,5 +1,7 @@
 """Proof that the switches acted: what ran is read back from PyTorch and the counters, not from the config."""
 
+import os
+
 import torch
 
 from windtunnel.config.outcome import Epoch, Observed
@@ -9,7 +11,7 @@ from windtunnel.training.trainer import Trainer
 
 
 def observe(trainer: Trainer, last: Epoch, after_warm_up: Compilation | None) -> Observed:
-    ranks, graph = trainer.ranks, trainer.graph
+    ranks, graph, objective = trainer.ranks, trainer.graph, trainer.objective
     host = trainer.feed if isinstance(trainer.feed, HostFeed) else None
     now = compilation_so_far() if after_warm_up else None
     has_tf32 = ranks.on_gpu and torch.cuda.get_device_capability() >= (8, 0)
@@ -42,4 +44,8 @@ def observe(trainer: Trainer, last: Epoch, after_warm_up: Compilation | None) ->
         passes=last.epoch * sum(len(shape.sizes) for shape in trainer.shapes),
         skipped_steps=last.skipped_steps,
         amp=trainer.evaluate.amp_diagnostics(),
+        nodes=int(os.environ.get("GROUP_WORLD_SIZE", 1)),
+        data_parallel=len(objective.spread.device_ids) if objective.spread else 0,
+        recomputed_blocks=len(objective.recomputation.ran) if objective.recomputation else 0,
+        offloaded_bytes=objective.offload.bytes if objective.offload else 0,
     )

@@ -1,8 +1,11 @@
 """This process's place among the ranks, and the collectives. Without a process group they do nothing."""
 
+import itertools
+import json
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -18,6 +21,8 @@ class Ranks:
     rank: int = 0
     processes: int = 1
     backend: str | None = None
+    _board: "dist.Store | None" = None
+    _messages: Iterator[int] = field(default_factory=itertools.count)
 
     @classmethod
     def join(cls, device_type: str, backend: str | None) -> "Ranks":
@@ -30,7 +35,8 @@ class Ranks:
         if backend is None:
             return cls(device)
         dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
-        return cls(device, dist.get_rank(), dist.get_world_size(), dist.get_backend())
+        board = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(days=1))
+        return cls(device, dist.get_rank(), dist.get_world_size(), dist.get_backend(), board)
 
     @property
     def on_gpu(self) -> bool:
@@ -54,6 +60,16 @@ class Ranks:
         if self.backend:
             dist.all_gather_object(values, value)
         return values
+
+    def hear_first(self, numbers: tuple[int, ...]) -> tuple[int, ...]:
+        """The first rank's numbers, through torchrun's store: a collective would wait for the device."""
+        if self._board is None:
+            return numbers
+        key = f"windtunnel/{next(self._messages)}"
+        if self.rank == 0:
+            self._board.set(key, json.dumps(numbers))
+            return numbers
+        return tuple(json.loads(self._board.get(key)))
 
     def wait(self) -> None:
         """Until every rank's device is idle. Both ends of a timed section call this."""

@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from windtunnel.config.resolved import ScheduleName
+from windtunnel.config.resolved import OptimConfig, ScheduleName
+
+
+def rate_table(config: OptimConfig, epochs: int, steps_per_epoch: int) -> np.ndarray:
+    step = np.arange(epochs * steps_per_epoch)
+    if config.schedule == "exponential":
+        rates = config.lr * config.decay ** (step // steps_per_epoch)
+    else:
+        rates = learning_rates(config.schedule, config.lr, len(step))
+    return rates * np.minimum(1, (step + 1) / max(config.warmup_epochs * steps_per_epoch, 1))
 
 
 def learning_rates(name: ScheduleName, peak: float, steps: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from windtunnel.config.resolved import ModelConfig
+from windtunnel.config.resolved import LaunchConfig, ModelConfig
 from windtunnel.data.feeds import Feed, HostFeed
 from windtunnel.data.order import StepShape
 from windtunnel.data.supply import Supply
@@ -21,6 +21,7 @@ from windtunnel.training.job import Job
 from windtunnel.training.objective import Objective
 from windtunnel.training.precision import set_backend_flags, without_autotuning
 from windtunnel.training.ranks import Ranks
+from windtunnel.training.schedule import rate_table
 from windtunnel.training.step import Step
 from windtunnel.training.update import Update
 
@@ -30,14 +31,15 @@ class Trainer:
         self.config, self.ranks, self.seed = job.config, ranks, job.seed
         train = self.config.train
         set_backend_flags(train)
+        self.cards = cards_of(self.config.launch, ranks)
         data = Supply(job.dataset, self.config, job.seed, ranks.device, ranks.rank, ranks.processes)
         self.info, self.order, self.feed = data.info, data.order, data.feed
         self.shapes = self.order.steps()
 
         self.model = self._model(job.model)
         self.objective = Objective(self.model, self.config, self.shapes[0].sizes[0])
-        steps = train.epochs * len(self.shapes)
-        self.update = Update(self.model, self.config.optim, steps, train.fused_optimizer, train.amp == "fp16")
+        rates = rate_table(self.config.optim, train.epochs, len(self.shapes))
+        self.update = Update(self.model, self.config.optim, rates, train.fused_optimizer, train.amp == "fp16")
         self.step = Step(self.objective, self.update, ranks)
         self.graph = GraphStep(self.step, ranks) if train.cuda_graph else None
         self.run_step: Callable[[StepShape, Feed], None] = self.graph or self.step
@@ -58,7 +60,8 @@ class Trainer:
         self.dtypes = self.evaluate.warm_up()
         if self.ranks.on_gpu:
             torch.cuda.empty_cache()  # drops autotuning's scratch space, which is no part of the steady peak
-            torch.cuda.reset_peak_memory_stats()
+            for card in self.cards:
+                torch.cuda.reset_peak_memory_stats(card)
             self._rehearse(self.run_step, self.shapes[0], self.feed)
         for name, tensor in self._state().items():  # by name: a pass may have put a new tensor under it
             if name in initial:
@@ -69,17 +72,22 @@ class Trainer:
 
     def prepare(self, shape: StepShape, feed: Feed) -> None:
         """Makes `run_step` ready for this shape and feed. It trains a little."""
-        compiling = blaming("train.compile") if self.config.train.compile else nullcontext()
+        train = self.config.train
+        suspect = "train.compile" if train.compile else "train.activations" if train.activations != "keep" else None
         with self._on_capture_stream():
-            with compiling:
+            with blaming(suspect) if suspect else nullcontext():
                 self._rehearse(self.step, shape, feed)
             self._rehearse(self.step, shape, feed)  # DDP rebuilds its buckets in the second step
             if self.graph is not None:
                 self.graph.capture(shape, feed, self.order.rehearsal(shape))
 
     def peak_gpu_bytes(self) -> int | None:
+        return max(self.peak_gpu_bytes_by_device(), default=None)
+
+    def peak_gpu_bytes_by_device(self) -> tuple[int, ...]:
         """Reserved, not allocated: PyTorch counts a graph's activations as freed while the graph holds them."""
-        return max(self.ranks.gather(torch.cuda.max_memory_reserved())) if self.ranks.on_gpu else None
+        own = [torch.cuda.max_memory_reserved(card) for card in self.cards]
+        return tuple(peak for peaks in self.ranks.gather(own) for peak in peaks) if own else ()
 
     def _rehearse(self, run: Callable[[StepShape, Feed], None], shape: StepShape, feed: Feed) -> None:
         feed.start(self.order.rehearsal(shape))
@@ -99,7 +107,9 @@ class Trainer:
         """Looking for unused parameters slows every step, so DDP is told to only if a pass leaves some."""
         size = self.shapes[0].sizes[0]
         self.feed.start(self.order.rehearsal(StepShape((size,), size)))
-        self.objective.plain(*self.feed.next(size))[0].backward()
+        with self.objective.offloading():
+            loss, _ = self.objective.plain(*self.feed.next(size))
+        loss.backward()
         unused = any(self.ranks.gather(any(weight.grad is None for weight in self.update.weights)))
         self.update.optimizer.zero_grad()
         return DistributedDataParallel(self.objective, find_unused_parameters=unused)
@@ -125,6 +135,12 @@ class Trainer:
             model.to(memory_format=torch.channels_last)
         self.ranks.copy_from_first([*model.parameters(), *model.buffers()])
         return model
+
+
+def cards_of(launch: LaunchConfig, ranks: Ranks) -> list[torch.device]:
+    """The GPUs that this process drives."""
+    spread = [torch.device("cuda", number) for number in range(launch.data_parallel)]
+    return (spread or [ranks.device]) if ranks.on_gpu else []
 
 
 def _seed_everything(seed: int, stream: int) -> None:

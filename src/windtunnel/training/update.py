@@ -1,25 +1,26 @@
 """From gradients to new weights: unscaling, clipping, the optimiser and the schedule."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from windtunnel.config.resolved import OptimConfig
-from windtunnel.training.schedule import learning_rates
 
 
 class Update:
     """With a fused optimiser all of it runs on the device, so it never waits and a CUDA graph can hold it."""
 
-    def __init__(self, model: nn.Module, config: OptimConfig, steps: int, fused: bool, scaled: bool) -> None:
+    def __init__(self, model: nn.Module, config: OptimConfig, rates: np.ndarray, fused: bool, scaled: bool) -> None:
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.clip, self.fused = config.clip, fused
+        self._clip_ = nn.utils.clip_grad_norm_ if config.clip_by == "norm" else nn.utils.clip_grad_value_
         device = self.weights[0].device
         self.scaler = torch.amp.GradScaler(device.type, enabled=scaled)
         self._one = torch.ones((), device=device)
         self._fresh_scaler = self.scaler.state_dict()
         # Unfused optimisers need the rate as a Python number, so theirs is looked up on the host.
         home = device if fused else torch.device("cpu")
-        self.rates = torch.tensor(learning_rates(config.schedule, config.lr, steps), dtype=torch.float32).to(home)
+        self.rates = torch.tensor(rates, dtype=torch.float32).to(home)
         self.rate = self.rates[0].clone()
         self.taken = torch.zeros(1, dtype=torch.int64, device=home)  # steps that were not skipped
         self.optimizer = _optimizer(self.weights, config, self.rate if fused else config.lr, fused)
@@ -31,7 +32,7 @@ class Update:
         scale = self.loss_scale()
         if self.clip is not None:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.weights, self.clip)
+            self._clip_(self.weights, self.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.scaler.is_enabled():

@@ -1,10 +1,12 @@
 """A rank: the program that torchrun starts, with the job's folder as its argument."""
 
+import faulthandler
 import multiprocessing
 import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -14,10 +16,11 @@ from windtunnel.config.files import write_atomically
 from windtunnel.config.resolved import Frozen
 from windtunnel.training.faults import describe
 from windtunnel.training.job import EVENTS, JOB, OUTCOME, TRACE, WEIGHTS, Event, Job
+from windtunnel.training.keeper import Keeper, Stopped
 from windtunnel.training.loop import train
 from windtunnel.training.profiling import profile_steps
 from windtunnel.training.ranks import Ranks
-from windtunnel.training.trainer import Trainer
+from windtunnel.training.trainer import Trainer, cards_of
 
 
 def work(folder: Path) -> None:
@@ -29,13 +32,17 @@ def work(folder: Path) -> None:
             with (folder / EVENTS).open("a") as events:
                 events.write(event.model_dump_json() + "\n")
 
-    if ranks.on_gpu:
-        tell(Event(cards=tuple(ranks.gather(str(torch.cuda.get_device_properties(ranks.device).uuid)))))
+    if cards := cards_of(job.config.launch, ranks):
+        own = [str(torch.cuda.get_device_properties(card).uuid) for card in cards]
+        tell(Event(cards=tuple(uuid for uuids in ranks.gather(own) for uuid in uuids)))
     trainer = Trainer(job, ranks)
+    tell(Event())
     trainer.warm_up()
+    tell(Event())
     outcome: Frozen | None = None
     if job.task == "train":
-        outcome = train(trainer, job.launched, tell, folder / WEIGHTS)
+        with suppress(Stopped):
+            outcome = train(trainer, Keeper(trainer, job.launched, tell, job.keeping), folder / WEIGHTS)
     elif job.task == "profile":
         outcome = profile_steps(trainer, folder / TRACE)
     if outcome is not None and ranks.rank == 0:
@@ -55,16 +62,21 @@ def _end_loader_workers() -> None:
 
 def main(folder: Path) -> None:
     die_with_parent()
+    if (parent := multiprocessing.parent_process()) and parent.pid != os.getppid():
+        os._exit(1)  # it died while this rank was starting
+    faulthandler.register(signal.SIGUSR1)  # how the launch asks where a hung rank stands
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # torchrun's handler can't end a rank that waits in a collective
     try:
         work(folder)
     except (Exception, SystemExit) as error:
         rank = int(os.environ["RANK"])
         failure = describe(error, rank, int(os.environ["WORLD_SIZE"]))
-        traceback.print_exc()
-        write_atomically(folder / f"failure-{rank}.json", failure.model_dump_json())
+        with suppress(OSError):  # a full disk, which the launch will see for itself
+            (folder / WEIGHTS).unlink(missing_ok=True)
+            write_atomically(folder / f"failure-{rank}.json", failure.model_dump_json())
+            traceback.print_exc()
+            sys.stdout.flush()
         _end_loader_workers()
-        sys.stdout.flush()
         os._exit(1)  # an orderly exit can hang on the other ranks
 
 

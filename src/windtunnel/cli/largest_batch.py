@@ -1,0 +1,37 @@
+"""`windtunnel largest-batch`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from windtunnel.cli.commands import AsJson, Overrides
+from windtunnel.config.errors import BadInput, WindtunnelError
+from windtunnel.config.load import load_params
+from windtunnel.config.project import Project
+from windtunnel.measure.probe import probe
+
+
+def largest_batch(
+    overrides: Overrides = None,
+    up_to: Annotated[int | None, typer.Option(min=2, metavar="N", help="Try no larger batch than this.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the largest train.batch_size that fits in GPU memory."""
+    from windtunnel.study import largest
+    from windtunnel.study.sitting import sole_use
+
+    project, machine = Project.here(), probe()
+    params = load_params(project, overrides or ())
+    if not machine.gpus and up_to is None:
+        raise BadInput("No GPU was found, and filling the host's memory could end other programs. Give --up-to N.")
+    with sole_use(project):
+        size, by_memory = largest.largest_batch(params, machine, project, up_to)
+    if size is None:
+        raise WindtunnelError("Not even a batch of 2 fits. Lower data.image_size, or set train.activations=recompute.")
+    if as_json:
+        print(json.dumps({"batch_size": size, "limited_by_memory": by_memory}))
+    elif by_memory:
+        print(f"The largest batch that fits is {size} for each process: -S train.batch_size={size}")
+    else:
+        print(f"A batch of {size} for each process fits. No larger one was tried: that is --up-to, or all the data.")

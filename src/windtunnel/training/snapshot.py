@@ -1,0 +1,94 @@
+"""All that a trainer carries from one step to the next, as plain values and tensors on the host."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from windtunnel.data.feeds import HostFeed
+from windtunnel.training.trainer import Trainer
+
+
+def take(trainer: Trainer) -> dict[str, Any]:
+    """Every rank calls this, and the first gets it all."""
+    ranks, update = trainer.ranks.gather(_own_state(trainer)), trainer.update
+    if trainer.ranks.rank:
+        return {}
+    return {
+        "weights": _on_host(dict(trainer.model.named_parameters())),
+        "optimizer": [_on_host(update.optimizer.state.get(weight, {})) for weight in update.weights],
+        "scaler": update.scaler.state_dict(),
+        "schedule": int(update.taken),
+        "ranks": ranks,
+    }
+
+
+def size(trainer: Trainer) -> int:
+    """Roughly, in bytes."""
+    moments = (value for state in trainer.update.optimizer.state.values() for value in state.values())
+    return sum(tensor.nbytes for tensor in (*trainer.model.parameters(), *moments))
+
+
+@torch.no_grad()
+def restore(trainer: Trainer, state: dict[str, Any]) -> None:
+    """After the warm-up, and in place: captured graphs keep pointing at the same tensors."""
+    update = trainer.update
+    for name, weight in trainer.model.named_parameters():
+        weight.copy_(state["weights"][name])
+    for weight, saved in zip(update.weights, state["optimizer"], strict=True):
+        for name, value in saved.items():
+            own = update.optimizer.state[weight]
+            if name not in own:  # the warm-up gave this weight no step
+                on_host = name == "step" and not update.fused
+                own[name] = value.to("cpu" if on_host else weight.device, copy=True)
+            own[name].copy_(value)
+    update.scaler.load_state_dict(state["scaler"])
+    update.taken.fill_(state["schedule"])
+    _restore_own(trainer, state["ranks"][trainer.ranks.rank])
+
+
+def _own_state(trainer: Trainer) -> dict[str, Any]:
+    host = trainer.feed if isinstance(trainer.feed, HostFeed) else None
+    kind, keys, *rest = np.random.get_state()
+    return {
+        "buffers": _on_host(dict(trainer.model.named_buffers())),
+        # A model may count its own steps, as a schedule for dropout does.
+        "numbers": {
+            name: {key: value for key, value in vars(module).items() if type(value) in (int, float)}
+            for name, module in trainer.model.named_modules()
+        },
+        "random": {
+            "python": random.getstate(),
+            "numpy": (kind, np.asarray(keys).tolist(), *rest),
+            "torch": torch.get_rng_state(),
+            "cuda": [torch.cuda.get_rng_state(card) for card in trainer.cards],
+        },
+        "loss": trainer.step.loss.item(),
+        "correct": int(trainer.step.correct),
+        "replays": trainer.graph.replays if trainer.graph else 0,
+        "batches": (host.batches, host.pinned) if host else (0, 0),
+    }
+
+
+def _restore_own(trainer: Trainer, own: dict[str, Any]) -> None:
+    for name, buffer in trainer.model.named_buffers():
+        buffer.copy_(own["buffers"][name])
+    for name, module in trainer.model.named_modules():
+        vars(module).update(own["numbers"].get(name, {}))
+    random.setstate(own["random"]["python"])
+    np.random.set_state(own["random"]["numpy"])
+    torch.set_rng_state(own["random"]["torch"])
+    for card, state in zip(trainer.cards, own["random"]["cuda"], strict=True):
+        torch.cuda.set_rng_state(state, card)
+    trainer.step.loss.fill_(own["loss"])
+    trainer.step.correct.fill_(own["correct"])
+    if trainer.graph is not None:
+        trainer.graph.replays = own["replays"]
+    if isinstance(trainer.feed, HostFeed):
+        trainer.feed.batches, trainer.feed.pinned = own["batches"]
+
+
+def _on_host(tensors: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
