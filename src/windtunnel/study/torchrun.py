@@ -6,46 +6,88 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
+from pydantic import TypeAdapter
 
 from windtunnel.config.environment import PACKAGE, child_environment, die_with_parent
 from windtunnel.config.project import Project
 from windtunnel.measure.probe import usable_cores
+from windtunnel.study.link import Place
+from windtunnel.study.nodes import Seat, crew_of
 from windtunnel.training.job import Failure, Job
 
 LOG = "log.txt"
+_ELSEWHERE = "other-nodes.json"
+_LAST_WORDS_SECONDS = 2.0  # in which a node may report its own failure, which could be the cause of another's
+_BEFORE_ALL = -1.0  # as a time: when a node is lost, every other failure follows from that
+_FAILURES = TypeAdapter(list[Failure])
+_ECHO = re.compile(r"by peer|Broken pipe|remote process exited|DistNetworkError")  # of another rank's end
+Process = subprocess.Popen[bytes]
 
 
 @contextlib.contextmanager
-def started(job: Job, folder: Path, project: Project) -> Iterator[subprocess.Popen[bytes]]:
-    """Gives this machine's torchrun. Whatever still runs when the block ends is killed."""
+def started(job: Job, folder: Path, project: Project) -> Iterator[Process]:
+    """Gives this machine's torchrun. Whatever still runs when the block ends is killed, on every node."""
+    if job.config.launch.nodes == 1:
+        with running_here(job, folder, project) as process:
+            yield process
+        return
+    crew = crew_of(project)
+    places = crew.places(job)
+    try:
+        with (
+            running_here(job, folder, project, places[0], crew.interface()) as process,
+            crew.running(
+                job,
+                places,
+                failed=lambda: end(process, _LAST_WORDS_SECONDS),
+                patience=lambda: 0 if process.returncode is None else _LAST_WORDS_SECONDS,
+            ),
+        ):
+            yield process
+    finally:
+        _keep_endings(crew.seats[: len(places) - 1], folder)
+
+
+@contextlib.contextmanager
+def running_here(
+    job: Job, folder: Path, project: Project, place: Place | None = None, interface: str | None = None
+) -> Iterator[Process]:
+    """One node's torchrun. `interface` is the one through which it reaches the other nodes."""
+    environment = _environment(job, folder, project, place.neighbours if place else 1)
+    if interface is not None:  # gloo would go by the host's name, which Debian resolves to the loopback
+        environment.setdefault("GLOO_SOCKET_IFNAME", interface)
     with (folder / LOG).open("wb") as log:
         process = subprocess.Popen(
-            _command(job, folder),
+            _command(job, folder, place),
             cwd=project.folder,
-            env=_environment(job, folder, project),
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,  # Ctrl-C goes to this process alone, which then ends all of them
-            preexec_fn=die_with_parent,
+            preexec_fn=_leave_signals_to_parent,
         )
     try:
         yield process
     finally:
-        if process.returncode is None:
-            _kill(process)
+        end(process)
 
 
-def _command(job: Job, folder: Path) -> list[str]:
+def _leave_signals_to_parent() -> None:
+    die_with_parent()
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm may warn every process of the job's end
+
+
+def _command(job: Job, folder: Path, place: Place | None) -> list[str]:
     # Forked ranks need not import torch again, which saves two seconds a trial. But torchrun must not have
     # started CUDA, and it can count MIG instances in no other way.
     can_fork = sys.platform == "linux" and "MIG-" not in os.environ.get("CUDA_VISIBLE_DEVICES", "")
     return [
-        *(sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"),
+        *(sys.executable, "-m", "torch.distributed.run", *_rendezvous(job, place)),
         f"--nproc-per-node={job.config.launch.processes}",
         "--monitor-interval=0.02",  # the default would round every total up to a tenth of a second
         f"--log-dir={folder / 'scratch' / 'torchrun'}",
@@ -54,10 +96,21 @@ def _command(job: Job, folder: Path) -> list[str]:
     ]
 
 
-def _environment(job: Job, folder: Path, project: Project) -> dict[str, str]:
+def _rendezvous(job: Job, place: Place | None) -> list[str]:
+    if place is None:
+        return ["--standalone", "--local-addr=127.0.0.1"]
+    # The static kind lets us number the nodes: rank 0 writes the files that the first node follows.
+    host = f"[{place.address}]" if ":" in place.address else place.address
+    return [
+        *("--rdzv-backend=static", f"--rdzv-endpoint={host}:{place.port}"),
+        *(f"--nnodes={job.config.launch.nodes}", f"--node-rank={place.number}"),
+    ]
+
+
+def _environment(job: Job, folder: Path, project: Project, neighbours: int) -> dict[str, str]:
     config = job.config
     # torchrun would give one process every core and several processes one each, which would skew a comparison.
-    share = max(1, usable_cores() // config.launch.processes)
+    share = max(1, usable_cores() // (config.launch.processes * neighbours))
     warm = config.train.compile_cache == "warm"
     cache = project.state / "cache" / "compiled" if warm else folder / "scratch"
     own = {
@@ -73,30 +126,68 @@ def _environment(job: Job, folder: Path, project: Project) -> dict[str, str]:
     return environment
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    """torchrun puts each rank in a session of its own, so no one signal reaches them all."""
+def end(process: Process, patience: float = 0.0) -> None:
+    """Kills torchrun and its ranks, unless it ends within `patience` seconds."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(patience)
+    if process.returncode is not None:
+        return
     family: list[psutil.Process] = []
     with contextlib.suppress(psutil.NoSuchProcess):
         family = psutil.Process(process.pid).children(recursive=True)
     process.kill()
-    for member in family:
+    for member in family:  # torchrun puts each rank in a session of its own, so no one signal reaches them all
         with contextlib.suppress(ProcessLookupError):
             os.kill(member.pid, signal.SIGKILL)
     process.wait()
 
 
+def _keep_endings(seats: Sequence[Seat], folder: Path) -> None:
+    """The other nodes' logs go under this one's."""
+    failures: list[Failure] = []
+    with (folder / LOG).open("a", encoding="utf-8") as log:
+        for number, seat in enumerate(seats, 1):
+            name = f"Node {number} ({seat.node.host})"
+            gone = (
+                f"{name} was lost: it stopped, or the network to it failed. "
+                "Run `windtunnel join` there, and this command again."
+            )
+            print(f"\n==== {name} ====\n{seat.ended.log if seat.ended else gone}", file=log)
+            if seat.ended is None:
+                failures.append(Failure(status="failed", error=gone, at=_BEFORE_ALL))
+            else:
+                failures += [each.model_copy(update={"error": f"{name}: {each.error}"}) for each in seat.ended.failures]
+    (folder / _ELSEWHERE).write_bytes(_FAILURES.dump_json(failures))
+
+
 def first_failure(folder: Path) -> Failure:
-    log = (folder / LOG).read_text(errors="replace")
-    # A killed rank leaves no word, and its peers only complain of a closed connection.
-    if killed := re.search(r"failed \(exitcode: -(\d+)\) local_rank: (\d+)", log):
-        number = int(killed[1])
-        name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-        hint = " If nobody ended it, the host ran out of memory: lower train.batch_size." if name == "SIGKILL" else ""
-        return Failure(status="failed", error=f"Rank {killed[2]} was killed by {name}.{hint}")
+    log = (folder / LOG).read_text(errors="replace").partition("\n==== Node 1 (")[0]
+    failures = failures_here(folder, log, first_rank=0)
+    if (folder / _ELSEWHERE).exists():
+        failures += _FAILURES.validate_json((folder / _ELSEWHERE).read_bytes())
+    # The nodes' clocks may disagree by more than the time between a cause and its echo.
+    return min(
+        failures,
+        key=lambda failure: (bool(_ECHO.search(failure.error)), failure.at),
+        default=torchrun_failure(log),
+    )
+
+
+def failures_here(folder: Path, log: str, first_rank: int) -> list[Failure]:
+    """Of one node's ranks."""
     failures = [Failure.model_validate_json(path.read_bytes()) for path in folder.glob("failure-*.json")]
-    if failures:
-        return min(failures, key=lambda failure: failure.at)
-    exited = re.search(r"failed \(exitcode: (\d+)\) local_rank: (\d+)", log)
+    if not (ended := re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", log)):
+        return failures
+    status, rank = int(ended[1]), first_rank + int(ended[2])
+    if status > 0:
+        return failures or [Failure(status="failed", error=f"Rank {rank} exited with status {status}.")]
+    # A killed rank leaves no word, and its peers only complain of a closed connection.
+    name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+    hint = " If nobody ended it, the host ran out of memory: lower train.batch_size." if name == "SIGKILL" else ""
+    return [Failure(status="failed", error=f"Rank {rank} was killed by {name}.{hint}")]
+
+
+def torchrun_failure(log: str) -> Failure:
+    """For when no rank is to blame."""
     last_line = log.strip().rpartition("\n")[2][:300]
-    cause = f"Rank {exited[2]} exited with status {exited[1]}." if exited else f"torchrun failed. {last_line}"
-    return Failure(status="failed", error=cause)
+    return Failure(status="failed", error=f"torchrun failed. {last_line}")
