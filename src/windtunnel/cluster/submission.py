@@ -1,0 +1,83 @@
+"""The login node's part: it has the network but no GPU, so it checks and fetches for a machine that it imagines."""
+
+import io
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import submitit
+
+from windtunnel.cluster.task import MOST_REQUEUES, Task
+from windtunnel.config.errors import BadInput, WindtunnelError
+from windtunnel.config.load import dotted, make_params
+from windtunnel.config.machine import Gpu, Machine
+from windtunnel.config.params import Params
+from windtunnel.config.project import Project
+from windtunnel.data.catalog import prepare
+from windtunnel.measure.probe import probe
+from windtunnel.models.weights import fetch_weights
+from windtunnel.study.definition import load_study
+from windtunnel.study.planner import make_plan
+from windtunnel.study.resolve import resolve_inputs
+
+log = logging.getLogger(__name__)
+_MOST_GPUS = 64
+_KEPT = (
+    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"),
+    *("SBATCH_QOS", "SBATCH_CONSTRAINT", "SBATCH_RESERVATION", "SBATCH_EXCLUSIVE"),
+)
+
+
+def executor_for(project: Project, options: dict[str, Any]) -> submitit.SlurmExecutor:
+    try:
+        executor = submitit.SlurmExecutor(project.state / "slurm" / "%j", max_num_timeout=MOST_REQUEUES)
+    except RuntimeError:
+        raise BadInput(
+            "Slurm's srun is not on PATH. Submit from a login node, or use `windtunnel run` on this machine."
+        ) from None
+    executor.update_parameters(**options)
+    return executor
+
+
+def stand_in(gpus: int) -> Machine:
+    """Able to do anything, so that it refuses only what no node could run."""
+    card = Gpu(name="a GPU of the cluster", memory_bytes=None, capability=(9, 0))
+    return probe().model_copy(update={"gpus": (card,) * gpus, "driver": None, "cores": 1024, "can_compile": True})
+
+
+def check_and_fetch(params: Params, gpus: int, project: Project) -> None:
+    machine, values = stand_in(gpus), dotted(params)
+    make_plan(params, machine, project)
+    # Every variant's: a job can see more GPUs than it asked for.
+    entries = load_study(params.study, values, _MOST_GPUS if gpus else 0, project).entries
+    inputs = [resolve_inputs(make_params(values | entry.overrides), machine, project) for entry in entries]
+    for source in dict.fromkeys(data.source for data, _, _ in inputs):
+        log.info("Data %s is ready.", prepare(source, project).info.name)
+    for model in dict.fromkeys(model for _, _, model in inputs):
+        fetch_weights(model, project)
+
+
+def send(task: Task, executor: submitit.Executor) -> tuple[str, Path]:
+    """The job's id, and its first task's log."""
+    try:
+        # submitit would print sbatch's complaint too.
+        with _own_environment(executor), redirect_stderr(io.StringIO()):
+            job = executor.submit(task)
+    except submitit.core.utils.FailedJobError as error:
+        raise BadInput(f"Slurm refused the job. {str(error).strip()}\nCheck launch.slurm and launch.nodes.") from None
+    except submitit.core.utils.FailedSubmissionError as error:
+        raise WindtunnelError(f"{error}\nSee with `squeue --me` whether the job is there.") from None
+    return job.job_id, job.paths.stdout
+
+
+@contextmanager
+def _own_environment(executor: submitit.Executor) -> Iterator[None]:
+    """Without the variables of an allocation that this is typed in, or those that would beat launch.slurm."""
+    defaults = [f"SBATCH_{key.upper()}" for key in ("partition", "account") if key not in executor.parameters]
+    kept = {name: os.environ[name] for name in (*_KEPT, *defaults) if name in os.environ}
+    with submitit.helpers.clean_env():
+        os.environ.update(kept)
+        yield
