@@ -25,7 +25,7 @@ def test_augmentation_is_torchvisions_crop_and_flip(layout):
     batch = maker(channels_last=layout == torch.channels_last)(torch.from_numpy(rows))
     assert batch.images.is_contiguous(memory_format=layout)
     assert (set(rows[:, 1:3].flat), set(rows[:, 3])) == (set(range(9)), {0, 1})
-    for (index, down, right, flip, real), image, label in zip(rows.tolist(), *batch, strict=True):
+    for (index, down, right, flip, real), image, label in zip(rows[:, :5].tolist(), *batch, strict=True):
         wanted = reference.crop(reference.pad(IMAGES[index].permute(2, 0, 1), [4]), down, right, 32, 32)
         wanted = reference.horizontal_flip(wanted) if flip else wanted
         torch.testing.assert_close(image, reference.normalize(wanted / 255, MEAN, STD))

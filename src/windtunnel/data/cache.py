@@ -18,10 +18,11 @@ from windtunnel.config.errors import WindtunnelError
 from windtunnel.config.files import write_atomically
 from windtunnel.config.resolved import Frozen
 from windtunnel.data.canonical import Source, write
-from windtunnel.data.stored import Dataset
+from windtunnel.data.stored import Dataset, DatasetInfo
 
 log = logging.getLogger(__name__)
 FORMAT = 1  # part of every key: raise it when a source would now give other arrays
+Store = Callable[[Path], tuple[DatasetInfo, str, object]]  # fills a draft; gives its final name and a second key
 
 
 class Seal(Frozen):
@@ -60,29 +61,46 @@ class Cache:
 
     def build(self, key: object, load: Callable[[], Source], alias: Callable[[str], object]) -> Dataset:
         """Store what `load` gives, under `key` and under `alias` of its name, unless another process has."""
+
+        def store(draft: Path) -> tuple[DatasetInfo, str, object]:
+            info = write(load(), draft).info
+            return info, f"{info.name}-{info.digest[:16]}", alias(info.name)
+
+        return self._build(key, store)
+
+    def build_as(self, name: str, write_into: Callable[[Path], DatasetInfo]) -> Dataset:
+        """For a data set whose content is known beforehand, so that its folder's name can be its key."""
+        return self._build(name, lambda draft: (write_into(draft), name, name))
+
+    def drop(self, name: str) -> None:
+        """Undoes `build_as`."""
+        self._receipt(name).unlink(missing_ok=True)
+        shutil.rmtree(self.root / name, ignore_errors=True)
+
+    def _build(self, key: object, store: Store) -> Dataset:
         try:
             with self._lock():
                 if dataset := self.get(key):
                     return dataset
                 if self._receipt(key).exists():
                     log.warning("The stored data in %s is incomplete or damaged: rebuilding it.", self.root)
-                dataset, seals = self._store(load())
-                for each in (alias(dataset.info.name), key):
+                dataset, seals, alias = self._store(store)
+                for each in (alias, key):
                     self._record(each, dataset.folder, seals)
                 return dataset
         except OSError as error:
             raise WindtunnelError(
                 f"Could not store the data in {self.root}: {error.strerror or error}. "
-                "That folder must be writable, with 200 MB free for a data set."
+                "That folder must be writable, with room for the data set (200 MB for CIFAR)."
             ) from error
 
-    def _store(self, source: Source) -> tuple[Dataset, dict[str, Seal]]:
+    def _store(self, store: Store) -> tuple[Dataset, dict[str, Seal], object]:
         draft = self.root / ".draft"
         shutil.rmtree(draft, ignore_errors=True)  # a killed process leaves one
         draft.mkdir()
         try:
-            info = write(source, draft).info
-            folder = self.root / f"{info.name}-{info.digest[:16]}"
+            info, folder_name, alias = store(draft)
+            folder = self.root / folder_name
             seals = {file.name: _seal(_flushed(file)) for file in draft.iterdir()}
             if folder.exists():
                 # File by file, so that a reader of the same images from another source never misses one.
@@ -92,7 +110,7 @@ class Cache:
                 draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        return Dataset(folder, info), seals
+        return Dataset(folder, info), seals, alias
 
     @contextmanager
     def _lock(self) -> Iterator[None]:

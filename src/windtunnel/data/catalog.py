@@ -12,9 +12,12 @@ from windtunnel.data import builtin
 from windtunnel.data.cache import Cache
 from windtunnel.data.canonical import Source
 from windtunnel.data.cifar import CIFARS, COUNTS
+from windtunnel.data.folders import NoImages
 from windtunnel.data.layouts import Copy
-from windtunnel.data.locate import Archive, locate, place
+from windtunnel.data.locate import Archive, NoCifar, locate, place
+from windtunnel.data.own import prepare_folder
 from windtunnel.data.stored import SPLITS, Dataset
+from windtunnel.data.survey import survey
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +36,14 @@ NOMINAL: dict[DataName, Shape] = {
     "digits": Shape(1437, 360, 10, 8),
     "synthetic": Shape(50_000, 10_000, 10, 32),
 }
+_without_cifar: set[tuple[str, Project]] = set()  # large folders of images, which take long to search
 
 
 def prepare(source: DataSource, project: Project) -> Dataset:
     """The stored data set. Only the first call does any work."""
     name, path = source.name, source.path
+    if name == "folder":
+        return prepare_folder(survey(path, project), source, _cache(project))
     if path is None:
         stored = _cache(project)
         dataset = stored.get(name) or stored.build(name, lambda: _obtain(name), alias=str)
@@ -45,8 +51,7 @@ def prepare(source: DataSource, project: Project) -> Dataset:
         dataset = _imported(name, path, project)
     else:
         raise BadInput(
-            f"data.path is set, but {name} is built in and reads no files. "
-            "Set data.path to null, or data.name to cifar10 or cifar100."
+            f"data.path is set, but {name} is built in and reads no files. Set data.path to null, or data.name to auto."
         )
     _compare_with_published(dataset)
     return dataset
@@ -54,6 +59,10 @@ def prepare(source: DataSource, project: Project) -> Dataset:
 
 def expected(source: DataSource, project: Project) -> Shape:
     """The shape that `prepare` will give, without a download."""
+    if source.name == "folder":
+        found = survey(source.path, project)
+        train, test = (len(found.division(source).splits[split]) for split in SPLITS)
+        return Shape(train, test, len(found.listing.classes), found.side(source.size))
     if source.path is None:
         return NOMINAL[source.name]
     info = prepare(source, project).info
@@ -61,8 +70,20 @@ def expected(source: DataSource, project: Project) -> Shape:
 
 
 def identify(path: str, project: Project) -> DataName:
-    """Which data set a copy holds. This imports it, since only the content can tell."""
-    return CIFARS[_imported(None, path, project).info.name].name
+    """Which data set a path holds. This reads it, since only the content can tell. CIFAR comes first."""
+    if (path, project) in _without_cifar:
+        return "folder"
+    try:
+        return CIFARS[_imported(None, path, project).info.name].name
+    except NoCifar:
+        if not project.find(path).is_dir():
+            raise
+    try:
+        if survey(path, project).large:
+            _without_cifar.add((path, project))
+    except NoImages as error:
+        raise BadInput(f"{error} Nor is there a copy of CIFAR.") from error
+    return "folder"
 
 
 def _cache(project: Project) -> Cache:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from windtunnel.config.errors import WindtunnelError
 from windtunnel.data.augment import Batch, BatchMaker
 from windtunnel.data.order import COLUMNS, Passes
 
@@ -28,7 +29,7 @@ class DeviceFeed:
 
     def __init__(self, make: BatchMaker, most_rows: int) -> None:
         self.make = make
-        device = make.images.device
+        device = make.device
         # A graph remembers addresses, so these are filled in place and never replaced.
         self.rows = torch.zeros((most_rows, COLUMNS), dtype=torch.int64, device=device)
         self.cursor = torch.zeros((), dtype=torch.int64, device=device)
@@ -43,12 +44,15 @@ class DeviceFeed:
         return self.make(rows)
 
 
-class _Batches(Dataset[Batch]):
+class _Batches(Dataset[Batch | WindtunnelError]):
     def __init__(self, make: BatchMaker) -> None:
         self.make = make
 
-    def __getitem__(self, index: np.ndarray) -> Batch:
-        return self.make(torch.from_numpy(index))
+    def __getitem__(self, index: np.ndarray) -> Batch | WindtunnelError:
+        try:
+            return self.make(torch.from_numpy(index))
+        except WindtunnelError as error:
+            return error  # raised here, the loader would bury its message in a traceback
 
 
 class HostFeed:
@@ -61,7 +65,7 @@ class HostFeed:
         self.batches = self.pinned = 0
         self.waited = 0.0
         self._queue: list[np.ndarray] = []
-        self._coming: Iterator[Batch] = iter(())
+        self._coming: Iterator[Batch | WindtunnelError] = iter(())
         warnings.filterwarnings("ignore", "This DataLoader will create")  # the plan has said so
         self.loader = DataLoader(
             _Batches(make),
@@ -81,6 +85,8 @@ class HostFeed:
     def next(self, size: int) -> Batch:
         began = time.perf_counter()
         batch = next(self._coming)
+        if isinstance(batch, WindtunnelError):
+            raise batch
         self.waited += time.perf_counter() - began
         self.batches += 1
         self.pinned += self.device.type == "cuda" and batch.images.is_pinned()

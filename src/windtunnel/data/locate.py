@@ -15,8 +15,12 @@ ENTRIES = 100_000  # listed at most, since a folder of data sets may also hold I
 ARCHIVES = (".tar.gz", ".tgz", ".tar", ".zip")
 ACCEPTED = (
     "data.path takes CIFAR's python or binary layout, as a folder, .tar.gz, .tar or .zip, "
-    "or its train and test Parquet files."
+    "or its train and test Parquet files. With data.name=folder or auto it takes an unpacked folder of class folders."
 )
+
+
+class NoCifar(BadInput):
+    """Not even a part of a copy is there."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def locate(path: Path, wanted: str | None) -> Copy | Archive:
 def choose(found: Sequence[Found], wanted: str | None, where: PurePath | str) -> Found:
     """The best of several copies. Of the wrong data set only if nothing else is there: reading refuses it."""
     if not found:
-        raise BadInput(f"data.path: found no CIFAR in {where}. {ACCEPTED}")
+        raise NoCifar(f"data.path: found no CIFAR in {where}. {ACCEPTED}")
     if wanted is None and len({each.name for each in found if each.name and not each.missing}) > 1:
         raise BadInput(f"data.path: {where} holds both CIFAR-10 and CIFAR-100. Set data.name to cifar10 or cifar100.")
     best, *rest = sorted(found, key=lambda each: _rank(each, wanted))

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 # The columns of a row, which describes one sample of a pass.
-INDEX, DOWN, RIGHT, FLIP, REAL = range(5)
-COLUMNS = 5
+INDEX, DOWN, RIGHT, FLIP, REAL, VERTICAL_FLIP, TOP, LEFT, HEIGHT, WIDTH = range(10)
+COLUMNS = 10
+WIDEST = 4 / 3  # a crop's longer side over its shorter one
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class TrainingOrder:
     seed: int
     shift: int  # pixels each way
     flip: bool
+    vertical_flip: bool = False
+    crop_area: float | None = None  # the least share that a crop keeps; None does not crop
+    side: int = 0  # of the images, for crops
 
     def steps(self) -> list[StepShape]:
         """An epoch: full steps, then one over the samples that are left."""
@@ -76,7 +80,20 @@ class TrainingOrder:
         rows[:, INDEX] = random.permutation(self.samples)
         rows[:, [DOWN, RIGHT]] = random.integers(2 * self.shift + 1, size=(self.samples, 2))
         rows[:, FLIP] = random.integers(1 + self.flip, size=self.samples)
+        # Streams of their own, so that switching one of these on changes no other draw.
+        if self.vertical_flip:
+            rows[:, VERTICAL_FLIP] = np.random.default_rng([self.seed, number, 1]).integers(2, size=self.samples)
+        if self.crop_area is not None:
+            rows[:, TOP:] = self._crops(np.random.default_rng([self.seed, number, 2]), self.crop_area)
         return rows
+
+    def _crops(self, random: np.random.Generator, least: float) -> np.ndarray:
+        """The area is uniform, and the logarithm of the aspect ratio too, among the ratios that fit."""
+        area = random.uniform(least, 1, self.samples)
+        ratio = np.minimum(WIDEST, 1 / area) ** random.uniform(-1, 1, self.samples)
+        lengths = np.sqrt(np.stack([area / ratio, area * ratio], axis=1)) * self.side
+        lengths = np.ceil(lengths).astype(np.int64).clip(1, self.side)
+        return np.hstack([random.integers(self.side - lengths + 1), lengths])
 
 
 def evaluation_order(samples: int, largest_batch: int, processes: int, rank: int) -> Passes:

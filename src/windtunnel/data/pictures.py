@@ -26,10 +26,7 @@ class Unreadable(ValueError):
 def read_picture(file: Path | BinaryIO, size: int, resize: Literal["crop", "squash", "pad"]) -> NDArray[np.uint8]:
     """RGB pixels of shape (size, size, 3): what evaluation sees before normalisation."""
     with opened(file) as image:
-        image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes at a fraction of its size
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return np.array(_square(_as_shown(image), size, resize))
+        return np.array(_square(as_shown(image, 2 * size), size, resize))
 
 
 @contextmanager
@@ -57,8 +54,11 @@ def _formats() -> list[str]:
     return [name for name in FORMATS if name in Image.OPEN]
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    """Eight bits of sRGB, over white where it is transparent."""
+def as_shown(image: Image.Image, least: int) -> Image.Image:
+    """Upright, in eight bits of sRGB, over white where transparent. A JPEG may shrink, to no side below `least`."""
+    image.draft(None, (least, least))
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
     profile = image.info.get("icc_profile")
     if image.mode == "F" or image.mode.startswith("I"):
         image = _eight_bits(image)

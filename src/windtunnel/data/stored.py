@@ -1,14 +1,16 @@
-"""The one format that training reads, whatever the source was: a folder of .npy files and info.json."""
+"""The one format that training reads, whatever the source was: a folder of NumPy files and info.json."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from windtunnel.config.errors import WindtunnelError
 from windtunnel.config.resolved import Frozen
+from windtunnel.data.streaming import Files
 
 SplitName = Literal["train", "test"]
 Split = tuple[NDArray[np.uint8], NDArray[np.int64]]  # images (N, H, W, 3) and labels (N,)
@@ -44,17 +46,23 @@ class Dataset:
         except (OSError, ValueError) as error:
             raise _damaged(folder) from error
 
-    def split(self, name: SplitName) -> Split:
-        """The images are a read-only memory map, so that ranks and workers share one copy."""
+    def split(self, name: SplitName) -> tuple[NDArray[np.uint8] | Files, NDArray[np.int64]]:
+        """The images are a read-only memory map, or the user's files where they are streamed."""
         images, labels = split_files(self.folder, name)
         try:
+            if (listed := list_file(self.folder, name)).exists():
+                return Files.load(listed, self.info.size), np.load(labels)
             return np.load(images, mmap_mode="r"), np.load(labels)
-        except (OSError, ValueError, EOFError) as error:
+        except (OSError, ValueError, EOFError, BadZipFile) as error:
             raise _damaged(self.folder) from error
 
 
 def split_files(folder: Path, name: SplitName) -> tuple[Path, Path]:
     return folder / f"{name}-images.npy", folder / f"{name}-labels.npy"
+
+
+def list_file(folder: Path, name: SplitName) -> Path:
+    return folder / f"{name}-files.npz"
 
 
 def _damaged(folder: Path) -> WindtunnelError:

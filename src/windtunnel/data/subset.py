@@ -4,8 +4,9 @@ import numpy as np
 
 from windtunnel.config.resolved import DataConfig
 from windtunnel.data.stored import Dataset
+from windtunnel.data.streaming import Files
 
-Split = tuple[np.ndarray, np.ndarray]  # uint8 images (N, H, W, 3) and their labels
+Split = tuple[np.ndarray | Files, np.ndarray]  # uint8 images (N, H, W, 3) and their labels
 
 
 def subset_sizes(available: int, config: DataConfig) -> tuple[int, int]:
@@ -22,12 +23,15 @@ def select(dataset: Dataset, config: DataConfig) -> tuple[Split, Split]:
 
     def take(chosen: np.ndarray) -> Split:
         chosen = np.sort(chosen)
-        return np.asarray(images[chosen]), np.asarray(labels[chosen])
+        return images.only(chosen) if isinstance(images, Files) else np.asarray(images[chosen]), labels[chosen]
 
     if held_out:
         return take(order[:trained]), take(order[-held_out:])
     test_images, test_labels = dataset.split("test")
-    return take(order[:trained]), (np.array(test_images), np.array(test_labels))
+    return take(order[:trained]), (
+        test_images if isinstance(test_images, Files) else np.array(test_images),
+        test_labels,
+    )
 
 
 def _balanced_order(labels: np.ndarray) -> np.ndarray:

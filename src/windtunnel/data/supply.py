@@ -4,20 +4,22 @@ from pathlib import Path
 
 import torch
 
+from windtunnel.config.errors import BadInput
 from windtunnel.config.resolved import Config
 from windtunnel.data.augment import BatchMaker, shift_for
 from windtunnel.data.feeds import DeviceFeed, Feed, HostFeed
 from windtunnel.data.order import TrainingOrder, evaluation_order
 from windtunnel.data.stored import Dataset
+from windtunnel.data.streaming import Files
 from windtunnel.data.subset import Split, select
 
 
 class Supply:
     def __init__(self, folder: Path, config: Config, seed: int, device: torch.device, rank: int, ranks: int) -> None:
         self._config, self._device = config, device
-        dataset = Dataset.open(folder)
+        dataset, data = Dataset.open(folder), config.data
         self.info = dataset.info
-        training, evaluation = select(dataset, config.data)
+        training, evaluation = select(dataset, data)
         self.order = TrainingOrder(
             samples=len(training[1]),
             batch=config.process_batch,
@@ -25,20 +27,36 @@ class Supply:
             processes=ranks,
             rank=rank,
             seed=seed,
-            shift=shift_for(self.info.size) if "shift" in config.data.augment else 0,
-            flip="flip" in config.data.augment,
+            shift=(data.shift_pixels or shift_for(self.info.size)) if "shift" in data.augment else 0,
+            flip="flip" in data.augment,
+            vertical_flip="vertical_flip" in data.augment,
+            crop_area=data.crop_area if "crop" in data.augment else None,
+            side=self.info.size,
         )
         rows = sum(sum(shape.sizes) for shape in self.order.steps())
-        self.feed = self._feed(training, rows, self.order.shift, self.order.flip)
+        self.feed = self._feed(training, rows, augmented=True)
         # At the training's batch size, so that evaluation does not set the peak memory.
         self.evaluation_passes = evaluation_order(len(evaluation[1]), self.order.batch, ranks, rank)
-        self.evaluation_feed = self._feed(evaluation, len(self.evaluation_passes.rows))
+        self.evaluation_feed = self._feed(evaluation, len(self.evaluation_passes.rows), augmented=False)
 
-    def _feed(self, split: Split, rows: int, shift: int = 0, flip: bool = False) -> Feed:
-        train = self._config.train
+    def _feed(self, split: Split, rows: int, augmented: bool) -> Feed:
+        (images, labels), train, data = split, self._config.train, self._config.data
+        if isinstance(images, Files) and train.data_on_device:
+            raise BadInput("train.data_on_device is true, but the images are streamed. Set it to auto.")
         home = self._device if train.data_on_device else "cpu"
-        images, labels = (torch.from_numpy(part).to(home) for part in split)
-        make = BatchMaker(images, labels, self.info.mean, self.info.std, shift, flip, train.channels_last)
+        steps = data.augment if augmented else ()
+        make = BatchMaker(
+            images if isinstance(images, Files) else torch.from_numpy(images).to(home),
+            torch.from_numpy(labels).to(home),
+            data.mean or self.info.mean,
+            data.std or self.info.std,
+            shift=self.order.shift if augmented else 0,
+            flip="flip" in steps,
+            channels_last=train.channels_last,
+            reflect=data.padding == "reflect",
+            vertical_flip="vertical_flip" in steps,
+            crop="crop" in steps,
+        )
         if train.data_on_device:
             return DeviceFeed(make, rows)
         return HostFeed(make, self._device, train.num_workers, train.pin_memory)

@@ -1,0 +1,403 @@
+"""Nothing in a user's folder is mislabelled, or dropped without a word."""
+
+import os
+import shutil
+import subprocess
+import sys
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+from builders import make_machine
+from data.albums import album, contents, load, pixels_of, put, resolved, said
+from data.copies import noise, write_python
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from windtunnel.config.errors import BadInput, WindtunnelError
+from windtunnel.config.params import DataParams
+from windtunnel.config.project import Project
+from windtunnel.config.resolved import DataSource, Expectations
+from windtunnel.data import choose, inventory, pictures, survey
+from windtunnel.data.catalog import Shape, expected, identify, prepare
+
+USUAL = ("train/cat", "train/dog", "test/cat", "test/dog")
+STREAMS = pytest.mark.parametrize("stream", [False, True])
+
+
+@pytest.fixture
+def pets(tmp_path):
+    return album(tmp_path / "pets", *USUAL)
+
+
+@pytest.fixture
+def refusal(project):
+    def message(path="pets", **keys):
+        with pytest.raises(BadInput, match=r"data\.") as raised:
+            load(project, path, **keys)
+        return str(raised.value)
+
+    return message
+
+
+def labelled(*folders, count=3):
+    return sorted((f.split("/")[-1], pixels_of(f"{f}/{n}.png").tobytes()) for f in folders for n in range(count))
+
+
+@STREAMS
+@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Train", "VAL"), ("training", "valid")])
+def test_each_image_gets_its_folders_class_and_split(project, tmp_path, train, test, stream):
+    folders = [f"{split}/{name}" for split in (train, test) for name in ("cat", "dog")]
+    album(tmp_path / "pets", *folders)
+    dataset = load(project, stream=stream)
+    assert (dataset.info.name, dataset.info.classes, dataset.info.notices) == ("folder", ("cat", "dog"), ())
+    assert (contents(dataset, "train"), contents(dataset, "test")) == (labelled(*folders[:2]), labelled(*folders[2:]))
+    assert expected(resolved(project, path="pets").source, project) == Shape(6, 6, 2, 8)
+    levels = dataset.split("train")[0][:].reshape(-1, 3) / 255
+    np.testing.assert_allclose([dataset.info.mean, dataset.info.std], [levels.mean(axis=0), levels.std(axis=0)])
+
+
+def test_real_cifar_as_folders_holds_the_images_of_its_batches(real_cifar, project):
+    folders, batches = load(project, real_cifar(layout="folders")), load(project, real_cifar())
+    assert (folders.info.name, batches.info.name) == ("folder", "cifar10")
+    assert all(contents(folders, split) == contents(batches, split) for split in ("train", "test"))
+    np.testing.assert_allclose(folders.info.std, batches.info.std)
+
+
+def test_cifar_comes_before_images_beside_it(project, pets):
+    write_python(pets, noise())
+    assert identify("pets", project) == "cifar10"
+    assert load(project, name="folder").info.train == 6
+
+
+def test_litter_changes_nothing(project, pets):
+    clean = load(project)
+    put(pets, "train/.ipynb_checkpoints/0.png", "train/cat/.ipynb_checkpoints/0.png", "__MACOSX/train/cat/0.png")
+    for name in (".DS_Store", "train/.DS_Store", "train/cat/._0.png", "test/dog/Thumbs.db", ".gitignore"):
+        (pets / name).write_text("litter")
+    (pets / "train/cat/0.png").rename(pets / "train/cat/Zero, (1).JPG")
+    assert load(project) == clean
+
+
+def test_all_that_is_left_out_is_named_on_every_run(project, pets):
+    album(pets, "train/bird", "val/cat", "extra/cat", count=1)
+    put(pets, "train/loose.png", "train/cat/.shy.png", "train/cat/phone.heic", "train/dog/2020/may/a.png")
+    (pets / "train/fish").mkdir()
+    (pets / "train/dog/up").symlink_to(pets)
+    os.mkfifo(pets / "train/dog/pipe.png")
+    Image.new("L", (8, 8)).save(pets / "test/cat/film.gif", save_all=True, append_images=[Image.new("L", (8, 8), 99)])
+    dataset = load(project, split_seed=1)
+    assert (dataset.info.classes, dataset.info.train, dataset.info.test) == (("bird", "cat", "dog"), 8, 7)
+    assert ("dog", pixels_of("train/dog/2020/may/a.png").tobytes()) in contents(dataset, "train")
+    for words in (
+        ("test is the test set", "Not used: extra, val"),
+        ("no label", "train/loose.png"),
+        ("Hidden", "train/cat/.shy.png"),
+        ("extension", "train/cat/phone.heic", "pipe.png"),
+        ("subfolder", "train/dog/2020/may"),
+        ("without an image", "train/fish"),
+        ("not followed", "train/dog/up"),
+        ("without a test image", "bird"),
+        ("first frame", "film.gif"),
+        ("split_seed have no effect",),
+    ):
+        assert said(dataset, *words), words
+    assert load(project, split_seed=1) == dataset
+
+
+def test_an_unlabelled_test_folder_gives_way(project, tmp_path):
+    pets = album(tmp_path / "pets", "train/cat", "train/dog", "test", count=5)
+    ours = load(project)
+    assert (ours.info.train, ours.info.test) == (8, 2)
+    assert said(ours, "no label", "test/0.png", "and 2 more")
+    album(pets, "val/cat", "val/dog")
+    theirs = load(project)
+    assert contents(theirs, "test") == labelled("val/cat", "val/dog")
+    assert said(theirs, "val is the test set")
+
+
+def test_repeated_images_are_named_even_in_another_format(project, pets):
+    Image.open(pets / "train/cat/0.png").save(pets / "test/cat/again.bmp")
+    shutil.copy(pets / "train/cat/1.png", pets / "train/dog/cat.png")
+    shutil.copy(pets / "train/dog/2.png", pets / "train/dog/copy.png")
+    dataset = load(project)
+    assert (dataset.info.train, dataset.info.test, len(dataset.info.notices)) == (8, 7, 3)
+    assert said(dataset, "trained on and tested on", "train/cat/0.png = test/cat/again.bmp")
+    assert said(dataset, "two labels", "train/cat/1.png = train/dog/cat.png")
+    assert said(dataset, "more than once", "train/dog/copy.png")
+
+
+@STREAMS
+def test_names_from_any_system(project, tmp_path, stream):
+    composed, apart, latin = "café", unicodedata.normalize("NFD", "café"), os.fsdecode(b"na\xefve")
+    folders = [f"train/{composed}", f"train/{apart}", f"test/{apart}", f"train/{latin}", "train/Café", "train/a\nb"]
+    album(tmp_path / "my pets", *folders, count=1)
+    dataset = load(project, "my pets", stream=stream)
+    assert dataset.info.classes == ("Café", "a\\x0ab", composed, "na\\xefve")
+    assert [name for name, _ in contents(dataset, "train")].count(composed) == 2
+    assert contents(dataset, "test")[0][0] == composed
+    assert said(dataset, "in two ways") and said(dataset, "differ only in case", "Café")
+
+
+def test_linked_files_and_folders_are_read(project, pets, tmp_path):
+    whole = load(project)
+    for name in ("train/cat", "test/dog/0.png"):
+        (pets / name).symlink_to((pets / name).rename(tmp_path / Path(name).name))
+    assert load(project) == whole
+    put(tmp_path, "0.png")
+    assert load(project).info.digest != whole.info.digest
+
+
+def test_more_classes_than_a_byte_holds_and_one_called_train(project, tmp_path):
+    names = [*map(str, range(299)), "train"]
+    dataset = load(project, album(tmp_path / "things", *names, count=2))
+    assert (len(dataset.info.classes), dataset.info.test) == (300, 300)
+    assert sorted(contents(dataset, "train") + contents(dataset, "test")) == labelled(*names, count=2)
+
+
+@pytest.mark.parametrize(
+    ("folders", "words"),
+    [
+        ((*USUAL, "test/Cats"), "without training images: Cats. Did you mean cat?"),
+        (("train", "test"), "no class folders"),
+        (("train/cat", "Train/dog"), "both Train and train"),
+        (("seg_train/cat", "seg_train/dog", "seg_test/cat", "seg_test/dog"), "a class or a split"),
+        (("train/cat", "train/dog", "holdout/cat"), "a class or a split"),
+        (("test/cat", "test/dog", "val/cat"), "a class or a split"),
+        (("unzipped/cat", "unzipped/dog"), "only one class, unzipped"),
+        ((".",), "outside any class folder"),
+    ],
+)
+def test_a_layout_that_could_mislabel_is_refused(refusal, tmp_path, folders, words):
+    album(tmp_path / "pets", *folders)
+    assert words in refusal()
+
+
+def test_paths_and_keys_that_cannot_work(refusal, project, pets, tmp_path):
+    assert "no folder" in refusal("nowhere", name="folder")
+    assert "unpack it" in refusal(shutil.make_archive(tmp_path / "pets", "zip", pets), name="folder")
+    assert "data.name=folder" in refusal(name="cifar10")
+    assert "out of sight" in refusal(shift_pixels=8)
+    assert "two different images" in refusal(album(tmp_path / "few", "cat", "dog", count=1))
+    for keys, words in (({"name": "folder"}, "data.path is null"), ({"stream": True}, "not digits")):
+        with pytest.raises(BadInput, match=words):
+            resolved(project, **keys)
+    (pets / "train/bird").symlink_to("unmounted")
+    assert "train/bird is a link to nothing" in refusal()
+
+
+@STREAMS
+def test_every_broken_file_is_named_before_any_training(refusal, project, pets, stream):
+    os.truncate(pets / "train/cat/0.png", 150)
+    (pets / "test/dog/1.png").write_text("<html>Not found</html>")
+    (pets / "test/cat/2.png").write_text("version https://git-lfs.github.com/spec/v1")
+    os.truncate(pets / "test/cat/1.png", 2**30 + 1)
+    message = refusal(stream=stream)
+    for words in ("train/cat/0.png is cut short", "test/dog/1.png is damaged", "git lfs pull", "1.png is larger than"):
+        assert words in message
+    for number in range(20):
+        (pets / f"train/dog/empty{number}.jpg").touch()
+    assert len(Path(refusal(stream=stream).partition("all are listed in ")[2]).read_text().splitlines()) == 24
+    assert not list(project.state.rglob("*.npy"))
+
+
+@settings(max_examples=12)
+@given(st.integers(2, 12), st.floats(0.05, 0.95), st.integers(0, 2**32 - 1))
+def test_our_split_is_by_class_and_one_more_image_moves_at_most_one(tmp_path_factory, count, share, seed):
+    home = tmp_path_factory.mktemp("split")
+    pets, keys = album(home / "pets", "cat", "dog", count=count), {"test_share": share, "split_seed": seed}
+    shutil.copy(pets / "cat/0.png", pets / "cat/copy.png")
+    before = load(Project(home, home), **keys)
+    tested = set(contents(before, "test"))
+    wanted = min(max(1, round(share * count)), count - 1)
+    assert sorted(name for name, _ in tested) == ["cat"] * wanted + ["dog"] * wanted
+    assert not tested & set(contents(before, "train"))
+    assert said(before, "are the test set", f"split_seed={seed}")
+    put(pets, "dog/new.png")
+    moved = tested ^ set(contents(load(Project(home, home), **keys), "test"))
+    assert len(moved - {("dog", pixels_of("dog/new.png").tobytes())}) <= 1
+
+
+@STREAMS
+def test_the_digest_follows_the_images_and_not_their_dates_or_place(project, pets, tmp_path, stream):
+    def digest(path="pets", **keys):
+        return load(project, path, stream=stream, **keys).info.digest
+
+    def edit_keeping_size_and_date():
+        before = file.stat()
+        Image.fromarray(pixels_of("edited")).save(file)
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert file.stat().st_size == before.st_size
+
+    file, seen = pets / "train/cat/0.png", [digest()]
+    os.utime(file, (1, 1))
+    assert digest() == digest(shutil.copytree(pets, tmp_path / "copy")) == seen[0]
+    for change in (
+        edit_keeping_size_and_date,
+        lambda: put(pets, "test/dog/new.png"),
+        (pets / "train/dog/0.png").unlink,
+        lambda: file.rename(pets / "train/dog/was-cat.png"),
+        lambda: (pets / "train/dog/1.png").rename(pets / "test/dog/was-train.png"),
+        lambda: [(pets / split / "dog").rename(pets / split / "wolf") for split in ("train", "test")],
+    ):
+        change()
+        seen.append(digest())
+    seen += [digest(image_size=4), digest(image_size=16), digest(resize="pad")]
+    flat = album(tmp_path / "flat", "cat", "dog", count=10)
+    seen += [digest(flat), digest(flat, split_seed=1), digest(flat, test_share=0.5)]
+    assert len(set(seen)) == len(seen)
+    assert contents(load(project, flat), "test") != contents(load(project, flat, split_seed=1), "test")
+
+
+def test_a_stream_follows_renamed_files(project, pets):
+    before = contents(load(project, stream=True), "train")
+    for old, new in (("0", "spare"), ("1", "0"), ("spare", "1")):
+        (pets / f"train/cat/{old}.png").rename(pets / f"train/cat/{new}.png")
+    assert contents(load(project, stream=True), "train") == before
+
+
+def test_only_new_bytes_are_decoded(project, pets, monkeypatch):
+    load(project)
+    decoded, real = [], pictures.as_shown
+    monkeypatch.setattr(pictures, "as_shown", lambda *given: decoded.append(1) or real(*given))
+    for file in pets.rglob("*.png"):
+        file.touch()
+    load(project)
+    put(pets, "train/cat/new.png")
+    resolved(project, path="pets")
+    assert len(decoded) == 1
+
+
+def test_an_interrupted_check_carries_on(project, pets, monkeypatch):
+    def until_the_test_set(file, *rest):
+        if file.parts[-3] == "test":
+            raise KeyboardInterrupt
+        return real(file, *rest)
+
+    real, read = inventory._examine, []
+    monkeypatch.setattr(inventory, "_examine", until_the_test_set)
+    with pytest.raises(KeyboardInterrupt):
+        load(project)
+    monkeypatch.setattr(inventory, "_examine", lambda file, *rest: read.append(file.parts[-3]) or real(file, *rest))
+    assert contents(load(project), "train") == labelled(*USUAL[:2])
+    assert read == ["test"] * 6
+
+
+def test_planning_again_opens_no_image_and_loads_no_heavy_library(project, pets, tmp_path):
+    wanted = [load(project, stream=stream).info.digest for stream in (False, True)]
+    script = """
+import sys
+from windtunnel.config.project import Project
+from windtunnel.config.resolved import DataSource
+from windtunnel.data.catalog import identify, prepare
+sys.addaudithook(lambda event, given: event == "open" and str(given[0]).endswith(".png") and print(given[0]))
+for stream in (False, True):
+    print(prepare(DataSource(identify("pets", Project.here()), "pets", stream=stream), Project.here()).info.digest)
+print(*{"PIL", "torch"} & set(sys.modules))
+"""
+    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert ran.stdout.split() == wanted, ran.stderr
+
+
+def test_a_large_folder_is_listed_once_in_a_process(project, pets, monkeypatch):
+    monkeypatch.setattr(survey, "LARGE", 5)
+    first = load(project)
+    monkeypatch.setattr(os, "scandir", None)
+    assert load(project) == first
+
+
+def test_old_versions_do_not_pile_up(project, pets, caplog):
+    original = contents(load(project), "train")
+    for number in range(4):
+        last = [load(project, image_size=size) for size in (4, 8)]
+        put(pets, f"train/cat/new{number}.png")
+    now = load(project)
+    assert set((project.state / "data").glob("folder-*")) == {now.folder, *(dataset.folder for dataset in last)}
+    assert len(list((project.state / "data").glob("*/*.npz"))) == 1
+    for file in pets.rglob("new*"):
+        file.unlink()
+    assert contents(load(project), "train") == original
+    assert "damaged" not in caplog.text
+
+
+@STREAMS
+@pytest.mark.parametrize("kept", [0, 100])
+def test_damaged_state_is_rebuilt(project, pets, stream, kept):
+    whole = load(project, stream=stream)
+    for file in project.state.rglob("*.np?"):
+        os.truncate(file, kept)
+    assert load(project, stream=stream) == whole
+    assert contents(whole, "test") == labelled(*USUAL[2:])
+
+
+def test_too_little_disk_is_found_before_any_decoding(project, pets, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _, real=shutil.disk_usage: real(pets)._replace(free=2000))
+    with pytest.raises(WindtunnelError, match=r"data\.stream=true"):
+        load(project)
+    assert load(project, stream=True).info.train == 6
+
+
+@pytest.mark.parametrize(
+    ("sizes", "keys", "resolves", "stored", "words"),
+    [
+        ([(20, 20)] * 2, {}, 20, 20, None),
+        ([(20, 20)] * 2, {"image_size": "auto"}, 96, 20, None),
+        ([(20, 20)] * 2, {"image_size": 10}, 10, 10, None),
+        ([(50, 35)] * 2, {}, 32, 32, "are 50 x 35 px. They are cropped to their middle (data.resize) and scaled to 32"),
+        ([(5, 5), (7, 7)], {}, 6, 6, "5 x 5 to 7 x 7 px. They are scaled to 6 px"),
+        ([(300, 260), (250, 400)], {"resize": "pad"}, 224, 224, "padded with black"),
+        ([(10, 12), (30, 30)], {"image_size": "auto"}, 96, 96, "scaled to 96 px"),
+    ],
+)
+def test_the_size_suits_the_images(project, tmp_path, sizes, keys, resolves, stored, words):
+    for name, size in zip(("cat", "dog"), sizes, strict=True):
+        album(tmp_path / "pets", f"train/{name}", f"test/{name}", count=1, size=size)
+    config = resolved(project, expects=Expectations(size=96), path="pets", **keys)
+    dataset = prepare(config.source, project)
+    assert (config.image_size, dataset.info.size, expected(config.source, project).size) == (resolves, stored, stored)
+    assert config.augment == ("shift" if stored <= 64 else "crop", "flip")[:: 1 if stored <= 64 else -1]
+    assert said(dataset, words) if words else not dataset.info.notices
+    read = pictures.read_picture(tmp_path / "pets/test/cat/0.png", stored, config.resize)
+    assert contents(dataset, "test")[0] == ("cat", read.tobytes())
+
+
+def test_a_channel_that_never_varies_is_not_divided_by_zero(project, pets):
+    for file in pets.rglob("*.png"):
+        Image.fromarray(np.array(Image.open(file)) * np.array([1, 1, 0], "u1")).save(file)
+    assert load(project).info.std[2] == 1
+
+
+def test_only_what_does_not_fit_is_streamed(refusal, project, pets, tmp_path, monkeypatch):
+    def streams(*cards, **fields):
+        return resolved(project, make_machine(*cards, **fields), path="pets").stream
+
+    needed = 12 * 8 * 8 * 3
+    assert [streams(), streams((9, 0), memory=4 * needed), streams((9, 0), memory=4 * needed - 1)] == [0, 0, 1]
+    monkeypatch.setattr(choose, "CGROUP_LIMITS", [limit := tmp_path / "memory.max"])
+    limit.write_text(f"{4 * needed}\n")
+    assert [streams(), streams((9, 0), (9, 0))] == [False, True]
+    limit.write_text(f"{needed - 1}\n")
+    assert "data.stream is false" in refusal(stream=False)
+
+
+def test_synthetic_images_stay_small_at_any_size(project):
+    source = resolved(project, name="synthetic", image_size=224).source
+    assert (source, expected(source, project).size) == (DataSource("synthetic"), 32)
+
+
+def test_the_weights_statistics_unless_the_user_gives_others(project):
+    weights = Expectations(mean=(0.1, 0.2, 0.3), std=(0.4, 0.5, 0.6))
+    config = resolved(project, expects=weights, mean=0.5)
+    assert (config.mean, config.std, resolved(project).mean) == ((0.5,) * 3, weights.std, None)
+
+
+def test_keys_without_effect_and_a_guessed_flip_are_said(project, pets):
+    def notices(**keys):
+        return [notice.split()[0] for notice in choose.data_notices(DataParams(**keys), resolved(project, **keys))]
+
+    idle = {"shift_pixels": 2, "padding": "reflect", "crop_area": 0.5, "resize": "pad", "split_seed": 1}
+    assert notices(augment="flip", **idle) == [f"data.{key}" for key in idle]
+    assert notices(path="pets", augment=["shift", "crop"], **idle) == notices() == []
+    assert notices(path="pets") == ["Training"]
