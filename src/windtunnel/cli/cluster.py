@@ -29,7 +29,7 @@ def submit(overrides: Overrides = None, out: Out = Path("results"), fresh: Fresh
     params = load_params(project, overrides or ())
     gpus = allocation.gpu_count(params.launch.slurm)
     executor = submission.executor_for(project, allocation.options(params.launch, project))
-    submission.check_and_fetch(params, gpus, project)
+    submission.check_and_fetch(params, gpus, project, overrides or ())
     study = partial(run_study, _labelled(params) if fresh else params, project, out, False, overrides or ())
     job, job_log = submission.send(Task(study, project, gpus > 0, plain_errors), executor)
     print(_next_steps(job, job_log, out))

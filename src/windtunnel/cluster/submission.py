@@ -3,7 +3,7 @@
 import io
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,15 @@ from windtunnel.config.load import dotted, make_params
 from windtunnel.config.machine import Gpu, Machine
 from windtunnel.config.params import Params
 from windtunnel.config.project import Project
+from windtunnel.config.resolved import DataSource, ModelConfig
 from windtunnel.data.catalog import prepare
 from windtunnel.measure.probe import probe
 from windtunnel.models.weights import fetch_weights
 from windtunnel.study.definition import load_study
+from windtunnel.study.plan import Plan
 from windtunnel.study.planner import make_plan
 from windtunnel.study.resolve import resolve_inputs
+from windtunnel.study.stand_ins import with_stand_ins
 
 log = logging.getLogger(__name__)
 _MOST_GPUS = 64
@@ -48,16 +51,27 @@ def stand_in(gpus: int) -> Machine:
     return probe().model_copy(update={"gpus": (card,) * gpus, "driver": None, "cores": 1024, "can_compile": True})
 
 
-def check_and_fetch(params: Params, gpus: int, project: Project) -> None:
-    machine, values = stand_in(gpus), dotted(params)
-    make_plan(params, machine, project)
-    # Every variant's: a job can see more GPUs than it asked for.
-    entries = load_study(params.study, values, _MOST_GPUS if gpus else 0, project).entries
-    inputs = [resolve_inputs(make_params(values | entry.overrides), machine, project) for entry in entries]
-    for source in dict.fromkeys(data.source for data, _, _ in inputs):
+def check_and_fetch(params: Params, gpus: int, project: Project, typed: Sequence[str] = ()) -> None:
+    machine = stand_in(gpus)
+    plan = make_plan(params, machine, project, typed=typed)
+    for cell in plan.not_run:
+        log.warning("With this allocation %s will not run: it %s.", cell.name, cell.reason)
+    inputs = [(variant.config.data.source, variant.config.model) for variant in plan.variants]
+    if gpus:  # a job can see more than it asked for
+        inputs += _inputs_of_larger_cells(plan, project)
+    for source in dict.fromkeys(source for source, _ in inputs):
         log.info("Data %s is ready.", prepare(source, project).info.name)
-    for model in dict.fromkeys(model for _, _, model in inputs):
+    for model in dict.fromkeys(model for _, model in inputs):
         fetch_weights(model, project)
+
+
+def _inputs_of_larger_cells(plan: Plan, project: Project) -> Iterator[tuple[DataSource, ModelConfig]]:
+    values, planned = dotted(plan.params), {variant.name for variant in plan.variants}
+    for entry in load_study(plan.params.study, values, _MOST_GPUS, project).entries:
+        if entry.name not in planned:
+            used, _ = with_stand_ins(make_params(values | entry.overrides), plan.machine, project)
+            data, _, model = resolve_inputs(used, plan.machine, project)
+            yield data.source, model
 
 
 def send(task: Task, executor: submitit.Executor) -> tuple[str, Path]:
