@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from tempfile import mkdtemp
 
-from builders import make_trial, make_variant
+from builders import make_plan, make_trial, make_variant
 
 from windtunnel.config.params import Params
 from windtunnel.measure.sample import CardSample, Sample
@@ -23,6 +23,15 @@ def batch_trial(size=64, seed=0, **fields):
     variant = make_variant("tuned", {"train.batch_size": size, "train.epochs": 3})
     variant = variant.model_copy(update={"changes": {"train.batch_size": str(size)}})
     return make_trial(variant, seed, id=f"{size:x}{seed:04}-1", **fields)
+
+
+def plan_of(variants, params=None, **fields):
+    """For made-up trials, whose weights are no model's."""
+    return make_plan(variants, params=Params(tracking={"log_model": False}, **params or {}), **fields)
+
+
+def notices(caplog):
+    return [r.message for r in caplog.records if r.name.startswith("windtunnel") and r.levelname == "WARNING"]
 
 
 def make_sample(elapsed):
@@ -39,12 +48,12 @@ def draft_of(trial):
     return Trial(status="failed", seconds=Seconds(total=0), **trial.model_dump(include=kept))
 
 
-def store(project, trial):
+def store(project, trial, weights=b"weights"):
     project.state.mkdir(parents=True, exist_ok=True)
     files = Path(mkdtemp(dir=project.state))
     (files / "log.txt").write_text(f"log of {trial.id}")
     (files / "samples.jsonl").write_text("".join(sample.model_dump_json() + "\n" for sample in SAMPLES))
-    (files / "model.safetensors").write_bytes(b"weights")
+    (files / "model.safetensors").write_bytes(weights)
     Store(project).trials.add(trial, files)
     return trial
 
@@ -72,6 +81,10 @@ def write_results(folder):
     metrics = {"seconds": 12.5, "accuracy": 0.9, "peak_gpu_bytes": None, "data": "digits", "ok": True}
     (folder / "metrics.json").write_text(json.dumps(metrics))
     return folder
+
+
+def files_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def client_of(project):

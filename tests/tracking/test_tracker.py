@@ -11,6 +11,7 @@ from tracking.bench import (
     eventually,
     history,
     make_sample,
+    plan_of,
     runs_of,
     start,
     store,
@@ -48,6 +49,8 @@ def test_a_trial_becomes_one_run(project):
     assert (tags | {"git_commit": "abc123", "dvc_experiment": "tidy-owl"}).items() <= run.data.tags.items()
     metrics = {"accuracy": 0.9, "seconds.total": 50.0, "system/gpu_0_memory_usage_percentage": 25.0}
     assert metrics.items() <= run.data.metrics.items()
+    assert run.data.params["timing_only"] == "false"
+    assert not {"resumed", "image", "remarks"} & set(run.data.tags)
     assert not {"system/gpu_0_power_usage_watts", "loss_scale", "seconds.compile"} & set(run.data.metrics)
     assert history(project, run, "train_loss") == [(50_000, 2.0), (100_000, 1.0), (150_000, 2 / 3)]
     assert history(project, run, content.CPU_METRIC) == [(second, 50.0) for second in range(4)]
@@ -68,13 +71,34 @@ def test_curves_arrive_during_the_trial_and_only_once(project, monkeypatch):
     assert len(history(project, run, "eval_accuracy")) == 3
 
 
-@pytest.mark.parametrize("status", ["failed", "diverged", "out_of_memory", "unsupported"])
-def test_a_trial_that_is_not_ok_is_failed(project, status):
-    track(project, make_failure(make_variant("x"), status=status, error="why " * 5000))
-    (run,) = runs_of(project)
-    assert (run.info.status, run.data.tags["status"]) == ("FAILED", status)
-    assert run.data.tags["error"].startswith("why why")
-    assert "accuracy" not in run.data.metrics
+def test_a_trial_that_is_not_ok_is_failed(project):
+    statuses = ["failed", "diverged", "out_of_memory", "unsupported"]
+    track(project, *(make_failure(make_variant("x"), *each, "why " * 5000) for each in enumerate(statuses)))
+    for run, status in zip(runs_of(project), statuses, strict=True):
+        assert (run.info.status, run.data.tags["status"]) == ("FAILED", status)
+        assert run.data.tags["error"].startswith("why why")
+        assert "accuracy" not in run.data.metrics
+
+
+@pytest.mark.parametrize("later", [{}, {"sitting": "second", "started": "2026-01-02T09:00:00+00:00"}])
+def test_a_resumed_trial_ends_as_one_run_with_whole_curves(project, later):
+    variant = make_variant("tuned", {"train.epochs": 3, "model.args": {"width": 0.5, "kind": "a"}})
+    first = make_trial(variant)
+    origin = first.origin.model_copy(update=later | {"image": "windtunnel:1"})
+    resumed = make_trial(variant, origin=origin, resumed=1, remarks=["It did not learn.", "Lower it."])
+    with Tracker(project, Params()) as tracker:
+        for attempt in (first, batch_trial()):
+            start(tracker, attempt.model_copy(update={"epochs": first.epochs[:2]}))
+            tracker.trial_interrupted()
+    track(project, resumed)
+    sync(project)
+    run, other = sorted(runs_of(project), key=lambda run: run.info.status)
+    assert (other.info.status, other.data.tags["windtunnel.trial"]) == ("KILLED", batch_trial().id)
+    assert run.info.status == "FINISHED"
+    assert history(project, run, "eval_accuracy") == [(e.samples_seen, e.accuracy) for e in resumed.epochs]
+    tags = {"resumed": "1", "image": "windtunnel:1", "remarks": "It did not learn. Lower it."}
+    assert tags.items() <= run.data.tags.items()
+    assert run.data.params["model.args"] == '{kind: "a", width: 0.5}'
 
 
 def test_interrupted_trials_are_killed_with_their_curves(project):
@@ -103,11 +127,14 @@ def test_a_study_is_logged_once_and_linked_to_its_trials(project, tmp_path):
     track(project, trials[0], batch_trial())
     store(project, trials[1])
     results = write_results(tmp_path / "results")
-    plan = make_plan(variants, params=Params(train={"batch_size": 256}))
+    plan = plan_of(variants, {"train": {"batch_size": 256}})
     for _ in range(2):
         Tracker(project, Params()).log_study(plan, trials, results)
     (study,) = runs_of(project, kind="study")
-    assert (study.info.run_name, study.info.status) == ("batch_size=256 study speedups", "FINISHED")
+    assert (study.info.run_name, study.info.status) == (
+        "batch_size=256 study speedups tracking.log_model=false",
+        "FINISHED",
+    )
     assert study.data.metrics == {"seconds": 12.5, "accuracy": 0.9}
     assert study.data.params["train.batch_size"] == "256"
     assert artifact(project, study, "figures/time.png") == "figures/time.png"
@@ -119,7 +146,7 @@ def test_a_study_is_logged_once_and_linked_to_its_trials(project, tmp_path):
     assert "[a](b)" not in note
 
     with Tracker(project, Params()) as tracker:
-        tracker.log_study(make_plan(variants, params=Params(verdict={"margin": 0.1})), trials, results)
+        tracker.log_study(plan_of(variants, {"verdict": {"margin": 0.1}}), trials, results)
     assert (len(runs_of(project, kind="study")), len(runs_of(project))) == (2, 3)
 
 
@@ -137,20 +164,18 @@ def snapshot(project):
     return [stable(run) for kind in ("trial", "study") for run in runs_of(project, kind=kind)]
 
 
-def test_sync_rebuilds_the_same_runs_without_duplicates(project, tmp_path, empty_database):
+def test_sync_rebuilds_the_same_runs_without_duplicates(project, tmp_path, project_at):
     variant = make_variant("plain")
     trials = [make_trial(variant), make_failure(variant, seed=1)]
     track(project, *trials)
-    Tracker(project, Params()).log_study(make_plan([variant]), trials, write_results(tmp_path / "results"))
+    Tracker(project, Params()).log_study(plan_of([variant]), trials, write_results(tmp_path / "results"))
     before = snapshot(project)
     assert len(before) == 3
     sync(project)
     assert snapshot(project) == before
 
-    other = Project(tmp_path / "other", tmp_path / "other")
+    other = project_at(tmp_path / "other")
     shutil.copytree(project.state / "store", other.state / "store")
-    (other.state / "mlflow").mkdir()
-    shutil.copy(empty_database, other.state / "mlflow")
     sync(other)
     assert snapshot(other) == before
 
@@ -191,7 +216,7 @@ def test_a_deleted_run_stays_deleted(project, tmp_path, caplog):
     trial = batch_trial()
     track(project, trial)
     client_of(project).delete_run(runs_of(project)[0].info.run_id)
-    plan = make_plan([make_variant("tuned")])
+    plan = plan_of([make_variant("tuned")])
     Tracker(project, Params()).log_study(plan, [trial], write_results(tmp_path / "results"))
     with caplog.at_level("INFO", "windtunnel"):
         sync(project)

@@ -1,3 +1,4 @@
+import shutil
 import socket
 import sqlite3
 import threading
@@ -5,11 +6,26 @@ from contextlib import ExitStack, closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from builders import make_plan, make_variant
+from builders import make_variant
 from hypothesis import given
 from hypothesis import strategies as st
-from tracking.bench import batch_trial, free_port, python, runs_of, start, store, track, write_results
+from sqlalchemy import Pool, event
+from tracking.bench import (
+    batch_trial,
+    client_of,
+    files_of,
+    free_port,
+    notices,
+    plan_of,
+    python,
+    runs_of,
+    start,
+    store,
+    track,
+    write_results,
+)
 
+from windtunnel.config.environment import child_environment
 from windtunnel.config.errors import WindtunnelError
 from windtunnel.config.params import Params
 from windtunnel.config.project import Project
@@ -17,10 +33,6 @@ from windtunnel.tracking import tracker as tracker_module
 from windtunnel.tracking.destination import Destination
 from windtunnel.tracking.sync import sync
 from windtunnel.tracking.tracker import Tracker
-
-
-def notices(caplog):
-    return [r.message for r in caplog.records if r.name.startswith("windtunnel") and r.levelname == "WARNING"]
 
 
 def statuses(project):
@@ -31,18 +43,19 @@ def test_four_first_runs_at_once_are_all_tracked(tmp_path):
     project = Project(tmp_path, tmp_path)
     store(project, batch_trial(8))
     code = """
-import mlflow; print("ready"); input()
-with Tracker(project, Params()) as tracker:
-    tracker.trial_reused(batch_trial(8))
-    start(tracker, batch_trial({0}))
-    tracker.trial_ended(store(project, batch_trial({0})))
+import multiprocessing, mlflow.store.tracking.sqlalchemy_store  # forked, so that they share one import
+ready = multiprocessing.Barrier(4)
+def first_run(size):
+    ready.wait()
+    with Tracker(project, Params()) as tracker:
+        tracker.trial_reused(batch_trial(8))
+        start(tracker, batch_trial(size))
+        tracker.trial_ended(store(project, batch_trial(size)))
+for size in (16, 32, 64, 128):
+    multiprocessing.get_context("fork").Process(target=first_run, args=[size]).start()
 """
-    with ExitStack() as stack:
-        children = [stack.enter_context(python(project, code.format(size))) for size in (16, 32, 64, 128)]
-        assert [child.stdout.readline() for child in children] == ["ready\n"] * 4
-        for child in children:
-            print(file=child.stdin, flush=True)
-        assert [child.communicate(timeout=300)[0] for child in children] == [""] * 4
+    with python(project, code) as child:
+        assert child.communicate(timeout=300)[0] == ""
     assert [run.info.status for run in runs_of(project)] == ["FINISHED"] * 5
 
 
@@ -118,7 +131,7 @@ def test_sync_catches_up_on_a_study_that_was_never_tracked(project, tmp_path, mo
     with monkeypatch.context() as down:
         down.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
         track(project, batch_trial())
-        plan = make_plan([make_variant("tuned")])
+        plan = plan_of([make_variant("tuned")])
         Tracker(project, Params()).log_study(plan, [batch_trial()], write_results(tmp_path / "results"))
     assert runs_of(project) == []
     sync(project)
@@ -154,11 +167,72 @@ def test_a_damaged_database_is_named_with_its_remedy(project, caplog):
         sync(project)
 
 
-@given(st.sampled_from(["https://", "postgresql+psycopg://", ""]), st.text("@:/?#% x"))
-def test_no_password_is_printed_whatever_it_holds(tmp_path_factory, scheme, symbols):
-    uri = f"{scheme}ada:SECRET{symbols}SECRET@example.invalid:5000/runs?token=SECRET"
+@pytest.mark.parametrize("what", ["database", "artifacts"])
+def test_a_full_disk_under_mlflow_costs_one_notice(project, what, monkeypatch, caplog):
+    """SQLite's own limit on pages, and the kernel's /dev/full, give the errors of a full disk."""
+
+    def fill(connection, _):
+        connection.execute("PRAGMA max_page_count = 1")  # that is, no more than it has
+
+    trials, copy = [batch_trial(size) for size in (16, 32, 64)], shutil.copyfile
+    with ExitStack() as full:
+        if what == "database":
+            event.listen(Pool, "connect", fill)
+            full.callback(lambda: client_of(project)._tracking_client.store.engine.dispose())
+            full.callback(event.remove, Pool, "connect", fill)
+        else:
+            patch = full.enter_context(monkeypatch.context())
+            patch.setattr(shutil, "copyfile", lambda source, _: copy(source, "/dev/full"))
+        track(project, *trials)
+    (notice,) = notices(caplog)
+    assert "Free some disk space" in notice
+    assert "delete" not in notice
+    sync(project)
+    assert [run.info.status for run in runs_of(project)] == ["FINISHED"] * 3
+
+
+def test_no_child_is_given_the_password(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "postgresql://ada:hunter2@127.0.0.1/runs")
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "hunter2")
+    assert "hunter2" not in str(child_environment())
+
+
+def test_no_kind_of_uri_gives_its_secret_away(project, tmp_path, monkeypatch, caplog, capfd, recwarn):
+    closed = f"127.0.0.1:{free_port()}"
+    uris = [
+        f"http://{closed}/?token=hunter2",
+        f"http://{closed}/?token=hun@hunter2",
+        f"http://ada:hunter2/é %zz@{closed}",
+        f"http://ada:hunter2#x@{closed}",
+        f"http://ada:[hunter2@{closed}",
+        f"htp://ada:hunter2@{closed}",
+        f"ada_l:hunter2@{closed}",
+        f"postgresql://ada:hunter2@{closed}/runs",
+        f"mysql+pymysql://{closed}/runs?password=hunter2",
+        f"sqlite:///{tmp_path}?key=hunter2",
+    ]
+    monkeypatch.chdir(project.home)
+    monkeypatch.setenv("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "false")
+    caplog.set_level("DEBUG")
+    errors = []
+    for uri in uris:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+        Tracker(project, Params()).log_study(plan_of([make_variant("tuned")]), [batch_trial()], tmp_path)
+        with pytest.raises(WindtunnelError) as raised:
+            sync(project)
+        errors.append(raised.value)
+    assert len(notices(caplog)) == len(uris)
+    said = [caplog.text, errors, capfd.readouterr(), [str(each.message) for each in recwarn]]
+    assert "hunter" not in str([*said, files_of(tmp_path), list(tmp_path.rglob("*"))])
+
+
+@given(st.sampled_from(["https://", "postgresql+psycopg://", ""]), *[st.text("@:/?#;% x\n", max_size=4)] * 2)
+def test_no_password_is_printed_whatever_it_holds(tmp_path_factory, scheme, password, token):
+    uri = f"{scheme}ada:SECRET{password}SECRET@example.invalid:5000/runs?token=SECRET{token}SECRET"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", uri)
         destination = Destination(Project(tmp_path_factory.getbasetemp(), tmp_path_factory.getbasetemp()))
-    assert str(destination) == f"{scheme}example.invalid:5000/runs"
+    ambiguous = "@" in token or set(password) & set("?#;")
+    expected = "the address in MLFLOW_TRACKING_URI" if ambiguous else f"{scheme}example.invalid:5000/runs"
+    assert str(destination) == expected
     assert "SECRET" not in destination.explain(ValueError(f"can't parse {uri[8:30]}"))

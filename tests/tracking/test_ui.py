@@ -1,5 +1,4 @@
 import re
-import shutil
 import signal
 import socket
 from contextlib import contextmanager
@@ -8,12 +7,14 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 import requests
-from builders import make_plan, make_variant
+from builders import make_variant
 from tracking.bench import (
     batch_trial,
     client_of,
     eventually,
+    files_of,
     free_port,
+    plan_of,
     python,
     runs_of,
     track,
@@ -42,20 +43,18 @@ def running_ui(project):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory, empty_database):
+def served(tmp_path_factory, project_at):
     """Three batch sizes and a study, tracked in one folder and served from another."""
     root = tmp_path_factory.mktemp("ui")
-    old = Project(root / "old", root / "old")
-    (old.state / "mlflow").mkdir(parents=True)
-    shutil.copy(empty_database, old.state / "mlflow")
+    old = project_at(root / "old")
     trials = [batch_trial(size, seconds=4800 / size) for size in SIZES]
     track(old, *trials)
-    plan = make_plan([make_variant("tuned")], question="Does *this* <b>pay</b>?")
+    plan = plan_of([make_variant("tuned")], question="Does *this* <b>pay</b>?")
     Tracker(old, Params()).log_study(plan, trials, write_results(root / "results"))
     runs = runs_of(old)
     home = old.home.rename(root / "new #1 (100%41)")
-    with running_ui(Project(home, home)) as (_, url):
-        yield Project(home, home), url, runs
+    with running_ui(Project(home, home)) as (child, url):
+        yield Project(home, home), url, runs, child
 
 
 @pytest.fixture
@@ -77,7 +76,7 @@ def fetch_log(url, run):
 
 
 def test_the_ui_serves_a_moved_projects_artifacts(served):
-    _, url, runs = served
+    _, url, runs, _ = served
     assert fetch_log(url, runs[0]) == f"log of {runs[0].data.tags['windtunnel.trial']}"
 
 
@@ -129,18 +128,8 @@ def test_tracking_through_a_server(served, project, monkeypatch, caplog):
     (run,) = runs_of(project, "remote")
     assert (run.info.status, run.data.metrics["accuracy"]) == ("FINISHED", 0.9)
     assert len(client_of(project).list_artifacts(run.info.run_id)) == 3
-    assert b"hunter2" not in (served[0].state / "mlflow" / "mlflow.db").read_bytes()
-
-
-def test_the_server_binds_loopback_and_ends_with_the_command(project):
-    with running_ui(project) as (child, url):
-        family = psutil.Process(child.pid).children(recursive=True)
-        sockets = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
-        assert {tuple(each.laddr) for each in sockets} == {("127.0.0.1", urlsplit(url).port)}
-        child.send_signal(signal.SIGTERM)
-        assert child.wait(60) == 0
-    _, alive = psutil.wait_procs(family, timeout=5)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    for each in (served[0], project):
+        assert b"hunter2" not in b"".join(files_of(each.home).values())
 
 
 def test_a_taken_port_is_refused(project, monkeypatch):
@@ -157,3 +146,15 @@ def test_with_a_server_of_the_users_own_its_address_is_printed(project, monkeypa
         ui()
     assert f"https://127.0.0.1:{port}/mlflow" in caplog.text
     assert "hunter2" not in caplog.text
+
+
+def test_the_server_binds_loopback_and_ends_with_the_command(served):
+    """Last, because it stops the module's server."""
+    _, url, _, child = served
+    family = psutil.Process(child.pid).children(recursive=True)
+    sockets = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
+    assert {tuple(each.laddr) for each in sockets} == {("127.0.0.1", urlsplit(url).port)}
+    child.send_signal(signal.SIGTERM)
+    assert child.wait(60) == 0
+    _, alive = psutil.wait_procs(family, timeout=5)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []

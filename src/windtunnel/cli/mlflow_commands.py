@@ -1,10 +1,20 @@
 """The commands that deal with MLflow."""
 
+import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from windtunnel.config.project import Project
+
+log = logging.getLogger(__name__)
+KINDS = ("trials", "profiles", "studies")
+REMARKS = {
+    "renumbered": "Records whose id was taken, which got the next measurement number",
+    "files": "Files added to records that were here already",
+    "skipped": "Skipped, as named above",
+}
 
 
 def ui(
@@ -16,8 +26,26 @@ def ui(
     serve(Project.here(), port)
 
 
-def sync() -> None:
-    """Give MLflow every stored trial and study that it lacks."""
+def sync(
+    source: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="DIR", help="First merge this project, store or results folder into the store."),
+    ] = None,
+) -> None:
+    """Give MLflow every stored trial, study and best model that it lacks."""
     from windtunnel.tracking.sync import sync
 
-    sync(Project.here())
+    project = Project.here()
+    if source is not None:
+        _merge(project, source)
+    sync(project)
+
+
+def _merge(project: Project, source: Path) -> None:
+    from windtunnel.tracking.merge import merge
+
+    counts = merge(project, source)
+    log.info("Merged from %s: trials %d, profiles %d, studies %d.", source, *(counts[kind] for kind in KINDS))
+    for name, meaning in REMARKS.items():
+        if counts[name]:
+            log.info("%s: %d.", meaning, counts[name])

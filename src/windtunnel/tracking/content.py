@@ -20,10 +20,11 @@ from windtunnel.config.params import Params
 from windtunnel.config.resolved import flatten, spell
 from windtunnel.measure.sample import Sample
 from windtunnel.study.record import Origin, Trial
-from windtunnel.tracking.studies import Study, trial_key
+from windtunnel.tracking.studies import Study, measurement_key, trial_key
 
 KEY = "windtunnel.key"
 TRIAL_ID = "windtunnel.trial"
+MEASUREMENT = "windtunnel.measurement"
 CPU_METRIC = "system/cpu_utilization_percentage"
 NAME_LENGTH = 250
 TRAINING = ("train.", "optim.", "model.", "data.", "launch.", "baseline.")
@@ -52,12 +53,19 @@ def moment(started: str, elapsed: float = 0.0) -> int:
     return round((datetime.fromisoformat(started).timestamp() + elapsed) * 1000)
 
 
+def is_timing_only(trial: Trial) -> bool:
+    """Its data or its pretrained weights were stood in for, so its accuracy means nothing."""
+    return trial.origin.overrides.get("measure.timing_only") == "true" or trial.config.data.name == "synthetic"
+
+
 def trial_heading(trial: Trial) -> Heading:
     config, machine, origin = trial.config, trial.machine, trial.origin
     params = flatten(config.model_dump()) | {"seed": trial.seed, "effective_batch": config.effective_batch}
+    params["timing_only"] = is_timing_only(trial)
     tags = {KEY: trial_key(trial), TRIAL_ID: trial.id, "kind": "trial", "study": origin.study}
     tags |= {"variant": trial.variant, "seed": str(trial.seed)}
     tags["device"] = machine.gpus[0].name if machine.gpus and config.launch.device == "cuda" else machine.cpu
+    tags |= {"image": origin.image} if origin.image else {}
     name = _name([trial.variant, *_settings(origin.overrides)], f" seed={trial.seed}")
     return Heading(name, moment(origin.started), _texts(params), _texts(tags) | _source(origin))
 
@@ -66,6 +74,8 @@ def result_tags(trial: Trial) -> dict[str, str]:
     step_downs = trial.observed.step_downs if trial.observed else ()
     tags = {"status": trial.status, "error": trial.error, "noise": ", ".join(trial.noise)}
     tags["stepped_down"] = ", ".join(step.key for step in step_downs)
+    tags |= {"resumed": str(trial.resumed or ""), "remarks": " ".join(trial.remarks)}
+    tags[MEASUREMENT] = measurement_key(trial)
     return _texts({key: value for key, value in tags.items() if value})
 
 
@@ -102,13 +112,16 @@ def trial_points(trial: Trial, folder: Path) -> Iterator[Point]:
         yield from epoch_points(started, epoch)
     for sample in _samples(folder / "samples.jsonl"):
         yield from sample_points(started, sample)
-    finals = flatten(trial.model_dump(exclude={"format", "seed", "config", "machine", "origin", "observed"}))
+    described = {"format", "seed", "config", "machine", "origin", "observed", "resumed"}
+    finals = flatten(trial.model_dump(exclude=described))
+    if len(peaks := trial.peak_gpu_bytes_by_device) > 1:
+        finals |= {f"peak_gpu_bytes.{number}": peak for number, peak in enumerate(peaks)}
     yield from _points(finals, moment(started, trial.seconds.total), 0)
 
 
 def study_heading(study: Study) -> Heading:
     plan, defaults = study.plan, flatten(Params().model_dump())
-    params = flatten(plan.params.model_dump())
+    params = flatten(plan.params.model_dump(exclude={"launch": {"slurm": {"setup"}}}))  # it may export a password
     changes = {key: spell(value) for key, value in params.items() if value != defaults[key] and key != "study"}
     tags = {KEY: study.id, "kind": "study", "study": plan.study, "reference": plan.reference}
     # MLflow's table cuts a name short, so what most often tells two studies apart comes first.
@@ -118,8 +131,10 @@ def study_heading(study: Study) -> Heading:
 
 
 def study_points(study: Study, folder: Path) -> list[Point]:
-    path = folder / "metrics.json"
-    metrics = flatten(json.loads(path.read_bytes())) if path.exists() else {}
+    try:
+        metrics = flatten(json.loads((folder / "metrics.json").read_bytes()))
+    except (OSError, ValueError, AttributeError):  # missing or damaged: the other studies must still be logged
+        return []
     named = {re.sub(r"[^\w. -]", "_", key)[:NAME_LENGTH]: value for key, value in metrics.items()}
     return _points(named, moment(study.reported), 0)
 

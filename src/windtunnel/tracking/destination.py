@@ -1,5 +1,6 @@
 """Where runs go: the project's own SQLite database, or MLFLOW_TRACKING_URI."""
 
+import errno
 import logging
 import os
 import re
@@ -28,8 +29,12 @@ SETTINGS = {
     "MLFLOW_HTTP_RESPECT_RETRY_AFTER_HEADER": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_UV_AUTO_DETECT": "false",  # a model's requirements are its own, not the project's
 }
+PATH_COLUMNS = {"experiments": "artifact_location", "runs": "artifact_uri", "logged_models": "artifact_location"}
 DATABASE_URI = re.compile(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?://")
+
+ADDRESS = re.compile(r"([\w.-]*|\[[\w:.]+\])(:\d+)?(/[\w./~%+ -]*)?")
 
 
 class Destination:
@@ -45,9 +50,16 @@ class Destination:
 
     def __str__(self) -> str:
         """Fit for printing: without a user, a password or a query."""
-        if self.embedded or self._given.startswith("sqlite:"):
-            return self._given or str(self.database)
-        return re.sub(r"^([\w+]+://)?.*@", r"\1", self._given, flags=re.DOTALL).partition("?")[0]
+        if self.embedded:
+            return str(self.database)
+        if self._given.startswith("sqlite:///"):
+            return self._given.partition("?")[0]
+        scheme = found[0] if (found := re.match(r"[\w+-]+://", self._given)) else ""
+        user, _, rest = self._given.removeprefix(scheme).rpartition("@")
+        address = re.split("[?#;]", rest)[0]
+        # After one of these signs, the last @ may be a token's, and then what follows it is the token's end.
+        plain = not re.search("[?#;]", user) and ADDRESS.fullmatch(address)
+        return scheme + address if plain else "the address in MLFLOW_TRACKING_URI"
 
     @property
     def has_secret(self) -> bool:
@@ -81,12 +93,15 @@ class Destination:
             os.environ.setdefault(name, value)
         from mlflow import MlflowClient
 
-        # Its messages can quote the URI; failures reach the user through `explain`.
+        # Their messages can quote the URI; failures reach the user through `explain`.
         logging.getLogger("mlflow").setLevel(logging.CRITICAL)
+        if self.has_secret:
+            logging.getLogger("urllib3").setLevel(logging.CRITICAL)
+            os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
         with self.lock():
             if self.embedded and not self.database.exists():
                 _create_database(self.database)
-            if self.is_database and not self.uri.startswith("sqlite:"):
+            if self.is_database and not self.embedded:
                 _knock(self.uri)
             client = MlflowClient(self.uri)
         self.repoint()
@@ -99,7 +114,7 @@ class Destination:
         # What follows the artifacts folder is kept: a run made through the server has its experiment's id there.
         names = {"root": self.artifacts.as_uri(), "ours": f"/{self.artifacts.relative_to(self.home).as_posix()}"}
         with closing(sqlite3.connect(self.database, timeout=20)) as database, database:
-            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+            for table, column in PATH_COLUMNS.items():
                 path = f":root || substr({column}, instr({column}, :ours) + length(:ours))"
                 stale = f"WHERE {column} LIKE 'file:%' AND instr({column}, :ours) AND {column} != {path}"
                 if database.execute(f"SELECT count(*) FROM {table} {stale}", names).fetchone()[0]:
@@ -107,11 +122,8 @@ class Destination:
 
     def explain(self, error: BaseException) -> str:
         """One line on what went wrong and where, without any part of a password."""
-        causes = [error]
-        while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-            causes.append(cause)
-        root = causes[-1]
-        if isinstance(root, OSError) and root.strerror:
+        root = _root_cause(error)
+        if isinstance(root, OSError) and isinstance(root.errno, int) and root.strerror:
             reason = root.strerror
         elif isinstance(root, TimeoutError):
             reason = "it took too long"
@@ -121,11 +133,21 @@ class Destination:
             reason = " ".join(str(root).split())[:300].rstrip(".") or type(root).__name__
         return f"MLflow at {self} failed: {reason}."
 
-    @property
-    def remedy(self) -> str:
+    def remedy(self, error: BaseException) -> str:
+        root = _root_cause(error)
+        full = getattr(root, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if full or getattr(root, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            return "Free some disk space (`windtunnel clean` shows what takes it), then run `windtunnel sync`."
         if self.embedded:
-            return f"Run `windtunnel sync`; if that fails too, delete {self.folder} first."
+            return f"Run `windtunnel sync`; if the database is damaged, delete {self.folder} first."
         return "Check MLFLOW_TRACKING_URI and its server, then run `windtunnel sync`."
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    return causes[-1]
 
 
 def _sqlite_uri(path: Path) -> str:
@@ -146,6 +168,8 @@ def _create_database(path: Path) -> None:
 
 def _knock(uri: str) -> None:
     """Fail at once where MLflow would retry a dead database for 100 seconds."""
-    from sqlalchemy import NullPool, create_engine
+    from sqlalchemy import NullPool, create_engine, make_url
 
+    if uri.startswith("sqlite") and (file := make_url(uri).database):
+        Path(file).parent.mkdir(parents=True, exist_ok=True)  # as MLflow would
     create_engine(uri, poolclass=NullPool).connect().close()

@@ -13,7 +13,7 @@ from windtunnel.study.store import Store
 from windtunnel.tracking import content
 from windtunnel.tracking.content import Heading, Point
 from windtunnel.tracking.destination import Destination
-from windtunnel.tracking.studies import REPORT, Study, studies_folder, trial_key
+from windtunnel.tracking.studies import REPORT, Study, measurement_key, studies_folder, trial_key
 from windtunnel.tracking.writers import Writer
 
 if TYPE_CHECKING:
@@ -73,6 +73,8 @@ class Logbook:
         self._describe(run, heading.params, heading.tags | content.result_tags(trial))
         self.add(run, content.trial_points(trial, folder))
         self._attach(run, folder, TRIAL_FILES)
+        if trial.resumed:
+            self._retire_attempts(trial, heading)
         ended = content.moment(trial.origin.started, trial.seconds.total)
         self.close(run, "FINISHED" if trial.status == "ok" else "FAILED", ended)
         self.completed += 1
@@ -86,17 +88,20 @@ class Logbook:
 
     def log_trial(self, trial: Trial) -> str:
         """The stored trial's run, which is logged now if MLflow lacks it."""
-        run, unfinished = self._claim(content.trial_heading(trial))
+        run, unfinished = self._claim(content.trial_heading(trial), measurement_key(trial))
         if unfinished:
             self.finish(run, trial)
+        else:
+            self._restore(run, self.trials.folder(trial.id), TRIAL_FILES)
         return run
 
-    def log_study(self, study: Study, trials: Sequence[Trial]) -> None:
+    def log_study(self, study: Study, trials: Sequence[Trial]) -> str:
         runs = [(trial, self.log_trial(trial)) for trial in trials]
         heading, folder = content.study_heading(study), studies_folder(self.project) / study.id
         run, unfinished = self._claim(heading)
         if not unfinished:
-            return
+            self._restore(run, folder, REPORT)
+            return run
         linked = [(trial, member) for trial, member in runs if member not in self.deleted]
         for _, member in linked:
             self._describe(member, {}, {content.member_tag(study): run})
@@ -106,6 +111,7 @@ class Logbook:
         self._attach(run, folder, REPORT)
         self.close(run, "FINISHED", heading.started)
         self.completed += 1
+        return run
 
     def _experiment(self) -> str:
         """A deleted experiment keeps its name, so its successor gets a number."""
@@ -135,10 +141,12 @@ class Logbook:
 
         return list(self.client.search_runs([self.experiment], condition, ViewType.ALL))
 
-    def _claim(self, heading: Heading) -> tuple[str, bool]:
+    def _claim(self, heading: Heading, measurement: str | None = None) -> tuple[str, bool]:
         """The one run with this heading's key, and whether it is now this writer's to fill in."""
         with self.destination.lock():
             found = self._search(f"tags.`{content.KEY}` = '{heading.tags[content.KEY]}'")
+            if measurement and not found:  # a merged trial, which its own machine may have sent to this server
+                found = self._search(f"tags.`{content.MEASUREMENT}` = '{measurement}'")
             if not found:
                 return self._create(heading), True
             run = min(found, key=lambda run: run.info.status == "KILLED")
@@ -153,6 +161,13 @@ class Logbook:
             self._describe(run_id, {}, {WRITER: self.writer.name})
             self.client.update_run(run_id, status="RUNNING")
             return run_id, True
+
+    def _retire_attempts(self, trial: Trial, heading: Heading) -> None:
+        """A resumed trial's run has the whole curves, so its killed beginnings go to MLflow's deleted runs."""
+        for run in self._search(f"tags.`{content.TRIAL_ID}` = '{trial.id}' AND attributes.status = 'KILLED'"):
+            ours = self.destination.embedded or run.data.tags.get("mlflow.user") == _user()
+            if ours and run.info.lifecycle_stage == "active" and run.info.start_time <= heading.started:
+                self.client.delete_run(run.info.run_id)
 
     def _settle(self, run_id: str) -> None:
         with self.destination.lock():
@@ -173,8 +188,8 @@ class Logbook:
 
     def _create(self, heading: Heading) -> str:
         tags = heading.tags | {WRITER: self.writer.name, "mlflow.source.name": "windtunnel"}
-        with suppress(KeyError, OSError):  # a container's user may have no name
-            tags["mlflow.user"] = getpass.getuser()
+        if user := _user():
+            tags["mlflow.user"] = user
         self._open[""] = set()  # the run may come to exist although its answer is lost
         run = str(self.client.create_run(self.experiment, heading.started, tags, heading.name).info.run_id)
         self._open[run] = self._open.pop("")
@@ -190,6 +205,12 @@ class Logbook:
             synchronous=True,
         )
 
+    def _restore(self, run: str, folder: Path, names: Iterable[str]) -> None:
+        """The files that `windtunnel clean` removed, or that a merge brought later."""
+        if self.destination.embedded and run not in self.deleted:
+            attached = self.destination.artifacts / run / "artifacts"
+            self._attach(run, folder, [name for name in names if not (attached / name).exists()])
+
     def _attach(self, run: str, folder: Path, names: Iterable[str]) -> None:
         for path in (folder / name for name in names if (folder / name).exists()):
             if not self.destination.embedded:
@@ -202,3 +223,9 @@ class Logbook:
                 shutil.copytree(path, target, dirs_exist_ok=True)
             else:
                 shutil.copyfile(path, target)
+
+
+def _user() -> str | None:
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return getpass.getuser()
+    return None

@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -14,14 +15,24 @@ from pydantic import ValidationError
 
 from windtunnel.config.files import write_atomically
 from windtunnel.config.project import Project
-from windtunnel.config.resolved import Frozen
+from windtunnel.config.resolved import Channels, Frozen
+from windtunnel.data.stored import INFO, DatasetInfo
 from windtunnel.study.origin import dvc_experiment, git_commit
 from windtunnel.study.plan import Plan
 from windtunnel.study.record import Trial
 from windtunnel.study.store import Store
 
 log = logging.getLogger(__name__)
-REPORT = ("report.html", "report.md", "figures", "summary.json", "metrics.json", "trials.csv")
+REPORT = ("report.html", "report.md", "figures", "summary.json", "metrics.json", "trials.csv", "claims.json")
+
+
+class Images(Frozen):
+    """What a model needs to know of its data set, which may be gone when the model is logged."""
+
+    classes: tuple[str, ...]
+    size: int
+    mean: Channels
+    std: Channels
 
 
 class Study(Frozen):
@@ -32,6 +43,7 @@ class Study(Frozen):
     reported: str  # ISO 8601, UTC
     git_commit: str | None
     dvc_experiment: str | None
+    images: dict[str, Images] = {}  # by the trials' data_digest
 
 
 def digest(*parts: Any) -> str:
@@ -43,19 +55,41 @@ def trial_key(trial: Trial) -> str:
     return digest(trial.id, trial.origin.started, trial.origin.sitting)
 
 
+def measurement_key(trial: Trial) -> str:
+    """The same under any measurement number, which a merge may change."""
+    origin = trial.origin
+    return digest(trial.id.rpartition("-")[0], origin.started, origin.sitting, trial.seconds.total, trial.accuracy)
+
+
+def study_id(plan: Plan, trials: Sequence[Trial]) -> str:
+    return digest(plan.model_dump(mode="json"), sorted(map(trial_key, trials)))
+
+
+def images_of(project: Project) -> dict[str, Images]:
+    """Of the data sets that are here, by digest. Nothing is downloaded or imported."""
+    found = {}
+    for path in (project.state / "data").glob(f"[!.]*/{INFO}"):
+        with suppress(OSError, ValidationError):
+            info = DatasetInfo.model_validate_json(path.read_bytes())
+            found[info.digest] = Images(classes=info.classes, size=info.size, mean=info.mean, std=info.std)
+    return found
+
+
 def studies_folder(project: Project) -> Path:
     return Store(project).root / "studies"
 
 
 def keep_study(project: Project, plan: Plan, trials: Sequence[Trial], results: Path) -> Study:
     """Store the study with a copy of its report, unless it is there already."""
+    digests = {trial.data_digest for trial in trials}
     study = Study(
-        id=digest(plan.model_dump(mode="json"), sorted(map(trial_key, trials))),
+        id=study_id(plan, trials),
         plan=plan,
         trials=tuple(trial.id for trial in trials),
         reported=datetime.now(UTC).isoformat(),
         git_commit=git_commit(project),
         dvc_experiment=dvc_experiment(),
+        images={name: images for name, images in images_of(project).items() if name in digests},
     )
     folder = studies_folder(project) / study.id
     if not folder.exists():

@@ -16,9 +16,11 @@ from windtunnel.measure.sample import Sample
 from windtunnel.study.plan import Plan
 from windtunnel.study.record import Trial
 from windtunnel.tracking import content
+from windtunnel.tracking.bundle import EXPORT_SECONDS, NoModel
 from windtunnel.tracking.destination import LOCK_SECONDS, Destination
 from windtunnel.tracking.logbook import Logbook
-from windtunnel.tracking.studies import keep_study
+from windtunnel.tracking.model import log_model
+from windtunnel.tracking.studies import Study, keep_study
 
 log = logging.getLogger(__name__)
 Job = Callable[[Logbook], object]
@@ -27,6 +29,7 @@ FLUSH_SECONDS = 5.0
 LIVE_SAMPLE_SECONDS = 10  # every point costs CPU; the others come from the store when the trial ends
 PATIENCE_SECONDS = 30.0  # for one trial's or study's writes
 OPENING_SECONDS = LOCK_SECONDS + 60.0
+MODEL_SECONDS = EXPORT_SECONDS + 300.0  # with the upload
 
 
 class Tracker:
@@ -82,7 +85,7 @@ class Tracker:
         self._await(lambda book: book.log_trial(trial), PATIENCE_SECONDS)
 
     def log_study(self, plan: Plan, trials: Sequence[Trial], results: Path) -> None:
-        """Store the study and log its run. Works inside `with` or on its own."""
+        """Store the study and log its run and its best model. Works inside `with` or on its own."""
         try:
             study = keep_study(self._project, plan, trials, results)
         except (OSError, ValueError) as error:
@@ -92,7 +95,16 @@ class Tracker:
         with nullcontext() if self._thread else self:
             for trial in trials:  # one by one, so that each has its own time limit
                 self.trial_reused(trial)
-            self._await(lambda book: book.log_study(study, trials), PATIENCE_SECONDS + len(trials))
+            self._log_with_model(study, trials)
+
+    def _log_with_model(self, study: Study, trials: Sequence[Trial]) -> None:
+        runs: list[str] = []
+        self._await(lambda book: runs.append(book.log_study(study, trials)), PATIENCE_SECONDS + len(trials))
+        try:
+            self._await(lambda book: _offer_model(book, study, runs[0], trials), MODEL_SECONDS)
+        except KeyboardInterrupt:
+            self._off = True  # so that leaving does not wait for the model
+            raise
 
     def _submit(self, job: Job) -> threading.Event:
         done = threading.Event()
@@ -108,7 +120,7 @@ class Tracker:
     def _give_up(self, error: Exception) -> None:
         with self._turn:
             if not self._off:
-                cause, remedy = self._destination.explain(error), self._destination.remedy
+                cause, remedy = self._destination.explain(error), self._destination.remedy(error)
                 log.warning("%s Study %s goes on untracked, and nothing is lost. %s", cause, self._study, remedy)
             self._off = True
             self._turn.notify_all()
@@ -179,6 +191,14 @@ class Tracker:
 
     def _take_readings(self) -> list[Epoch | Sample]:
         return [self._readings.get() for _ in range(self._readings.qsize())]
+
+
+def _offer_model(book: Logbook, study: Study, run: str, trials: Sequence[Trial]) -> None:
+    try:
+        if uri := log_model(book, study, run, trials):
+            log.info("The best variant's model is in MLflow as %s", uri)
+    except NoModel as error:
+        log.warning("The best variant's model is not logged to MLflow: %s", error)
 
 
 @cache  # a run tracks twice: its trials, then its report

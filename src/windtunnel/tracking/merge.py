@@ -1,0 +1,206 @@
+"""Merging another machine's store, or a results folder, into this project's store."""
+
+import hashlib
+import logging
+import os
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+
+from windtunnel.config.errors import BadInput
+from windtunnel.config.files import write_atomically
+from windtunnel.config.project import Project
+from windtunnel.study.record import Profile, Trial
+from windtunnel.study.results import TRIAL_FILES, read_results
+from windtunnel.study.sitting import SAMPLES, sole_use
+from windtunnel.study.store import Shelf, Store
+from windtunnel.study.torchrun import LOG
+from windtunnel.tracking.studies import REPORT, Study, stored_studies, studies_folder, study_id
+from windtunnel.training.job import TRACE, WEIGHTS
+
+log = logging.getLogger(__name__)
+R = TypeVar("R", Trial, Profile)
+K = TypeVar("K", Trial, Profile, Study)
+Files = Mapping[str, Path]  # where each of a record's files lies, by its name in the record's folder
+
+ID = re.compile(r"[0-9a-f]{1,200}(-[1-9][0-9]{0,8})?")  # an id becomes a folder's name
+MOST_BYTES = 64 * 2**20  # of a record's JSON
+
+
+def merge(project: Project, folder: Path) -> Counter[str]:
+    """Counts what was added, by kind, and what was `skipped`. The folder is only read."""
+    stores, results = _sources(folder.expanduser())
+    with sole_use(project):
+        merger = _Merger(project)
+        try:
+            for store in stores:
+                merger.take_store(store)
+            for each in results:
+                merger.take_results(each)
+        finally:
+            shutil.rmtree(merger.draft, ignore_errors=True)
+    return merger.counts
+
+
+def _sources(folder: Path) -> tuple[list[Path], list[Path]]:
+    results = [each for each in (folder, folder / "results") if (each / "plan.json").is_file()]
+    places = (folder / ".windtunnel" / "store", folder / "store", folder)
+    stores = [each for each in places if each not in results and (each / "trials").is_dir()]
+    if not stores and not results:
+        problem = "holds neither a store nor results" if folder.is_dir() else "is not a folder"
+        raise BadInput(
+            f"--from is {folder}, which {problem}. Give a project, its .windtunnel, its store or a results folder."
+        )
+    return stores[:1], results
+
+
+class _Merger:
+    def __init__(self, project: Project) -> None:
+        self.store, self.studies = Store(project), studies_folder(project)
+        self.draft = self.store.root / "merging"
+        self.counts: Counter[str] = Counter()
+        self._known = stored_studies(project)
+
+    def take_store(self, root: Path) -> None:
+        # Listed first: in a store that is in use, a study is written after its trials.
+        studies = self._folders(root / "studies", "study.json", Study)
+        ids = {}
+        for trial, folder in self._folders(root / "trials", "trial.json", Trial):
+            files = self._plain(folder, (LOG, SAMPLES, WEIGHTS))
+            ids[trial.id] = self._add(self.store.trials, trial, files)
+        for profile, folder in self._folders(root / "profiles", "profile.json", Profile):
+            self._add(self.store.profiles, profile, self._plain(folder, (LOG, TRACE)))
+        for study, folder in studies:
+            self._add_study(study, ids, folder)
+
+    def take_results(self, folder: Path) -> None:
+        found = [self._read(path, Trial) for path in sorted((folder / "trials").glob(TRIAL_FILES))]
+        ids = {trial.id: self._add(self.store.trials, trial, {}) for trial in found if trial}
+        try:
+            if not all(found):
+                raise BadInput("Some of its trials can't be read.")
+            results = read_results(folder)
+        except BadInput as error:
+            self._skip(folder, f"gives no study. {error}")
+            return
+        for profile in results.profiles:
+            if not _is_sound(profile):
+                self._skip(folder / "profiles.json", "holds a damaged profile, which is skipped.")
+                continue
+            traces = self._plain(folder, [profile.trace] if profile.trace else [])
+            files = {TRACE: traces[profile.trace]} if profile.trace in traces else {}
+            self._add(self.store.profiles, profile.model_copy(update={"trace": None}), files)
+        if trials := results.trials:
+            # Results say neither when nor from which commit they were reported.
+            reported = max(trial.origin.started for trial in trials)
+            known = {"id": study_id(results.plan, trials), "trials": [trial.id for trial in trials]}
+            study = Study(**known, plan=results.plan, reported=reported, git_commit=None, dvc_experiment=None)
+            self._add_study(study, ids, folder)
+
+    def _add(self, shelf: Shelf[R], record: R, files: Files) -> str:
+        """Returns the id that the record has here."""
+        key = record.id.rpartition("-")[0]
+        for ours in shelf.measurements(key):
+            if ours == record.model_copy(update={"id": ours.id}):
+                self._complete(shelf.folder(ours.id), record, files)
+                return ours.id
+        if shelf.folder(record.id).exists():
+            record = record.model_copy(update={"id": shelf.next_id(key)})
+            self.counts["renumbered"] += 1
+        shelf.add(record, self._drafted(files, record))
+        self.counts[shelf.root.name] += 1
+        return record.id
+
+    def _complete(self, folder: Path, record: Trial | Profile, files: Files) -> None:
+        """A record that came from a results folder lacks its log and weights."""
+        if missing := {name: path for name, path in files.items() if not (folder / name).exists()}:
+            for path in self._drafted(missing, record).iterdir():
+                path.rename(folder / path.name)
+                self.counts["files"] += 1
+
+    def _add_study(self, study: Study, ids: Mapping[str, str], folder: Path) -> None:
+        if (self.studies / study.id).exists():
+            return
+        if lacking := [name for name in study.trials if name not in ids]:
+            self._skip(folder, f"is skipped, since its trial {lacking[0]} is missing or was skipped.")
+            return
+        study = study.model_copy(update={"trials": tuple(ids[name] for name in study.trials)})
+        if any(set(ours.trials) == set(study.trials) and ours.plan == study.plan for ours in self._known):
+            return
+        figures = [f"figures/{path.name}" for path in sorted((folder / "figures").glob("*"))]
+        draft = self._drafted(self._plain(folder, [*(name for name in REPORT if name != "figures"), *figures]), study)
+        write_atomically(draft / "study.json", study.model_dump_json(indent=1))
+        self.studies.mkdir(exist_ok=True)
+        draft.rename(self.studies / study.id)
+        self._known.append(study)
+        self.counts["studies"] += 1
+
+    def _drafted(self, files: Files, record: Trial | Profile | Study) -> Path:
+        """A folder of copies, which one rename puts into the store."""
+        shutil.rmtree(self.draft, ignore_errors=True)
+        self.draft.mkdir(parents=True)
+        for name, path in files.items():
+            if name == WEIGHTS and isinstance(record, Trial) and _sha256(path) != record.weights_sha256:
+                self._skip(path, "is damaged: the trial is merged without it.")
+                continue
+            (self.draft / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, self.draft / name)
+        return self.draft
+
+    def _folders(self, root: Path, filename: str, kind: type[K]) -> list[tuple[K, Path]]:
+        """Each key's measurements in their order."""
+        found = []
+        for folder in sorted(root.glob("[!.]*"), key=lambda folder: (len(folder.name), folder.name)):
+            if folder.is_symlink():
+                self._skip(folder, "is a link, and is skipped.")
+            elif folder.is_dir() and (record := self._read(folder / filename, kind)):
+                if record.id == folder.name:
+                    found.append((record, folder))
+                else:
+                    self._skip(folder, "is not named as its record's id, and is skipped.")
+        return found
+
+    def _read(self, path: Path, kind: type[K]) -> K | None:
+        with suppress(OSError, ValueError):
+            if path.is_file() and path.stat().st_size <= MOST_BYTES:
+                record = kind.model_validate_json(path.read_bytes())
+                if _is_sound(record):
+                    return record
+        self._skip(path, "is unreadable, damaged or from a later release, and is skipped.")
+        return None
+
+    def _plain(self, folder: Path, names: Iterable[str]) -> Files:
+        """A link could bring any file of this machine into the store, and from there to a server."""
+        files = {}
+        for name in filter(lambda name: os.path.lexists(folder / name), names):
+            real = Path(os.path.realpath(folder / name))
+            in_dvc_cache = real.parts[-4:-2] == ("files", "md5")  # where `dvc pull` may link to
+            if (real.is_relative_to(folder.resolve()) or in_dvc_cache) and real.is_file() and os.access(real, os.R_OK):
+                files[name] = real
+            else:
+                self._skip(folder / name, "leads out of its folder or is no readable file, and is skipped.")
+        return files
+
+    def _skip(self, path: Path, why: str) -> None:
+        log.warning("%s %s", path if str(path).isprintable() else ascii(str(path)), why)
+        self.counts["skipped"] += 1
+
+
+def _is_sound(record: Trial | Profile | Study) -> bool:
+    """What the schema leaves open."""
+    is_study = isinstance(record, Study)
+    try:
+        datetime.fromisoformat(record.reported if isinstance(record, Study) else record.origin.started)
+    except ValueError:
+        return False
+    return bool(ID.fullmatch(record.id)) and ("-" in record.id) != is_study
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

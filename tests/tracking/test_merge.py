@@ -1,0 +1,188 @@
+import hashlib
+import os
+import shutil
+from itertools import count
+
+import pytest
+from builders import make_trial, make_variant
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tracking.bench import artifact, files_of, notices, plan_of, runs_of, store, write_results
+
+from windtunnel.cli import mlflow_commands
+from windtunnel.config.errors import BadInput, WindtunnelError
+from windtunnel.config.project import Project
+from windtunnel.study import results
+from windtunnel.study.record import Profile, Record
+from windtunnel.study.space import free
+from windtunnel.study.store import Store
+from windtunnel.tracking import merge as merge_module
+from windtunnel.tracking.destination import Destination
+from windtunnel.tracking.merge import merge
+from windtunnel.tracking.studies import keep_study, stored_studies
+from windtunnel.tracking.sync import sync
+
+VARIANT = make_variant("plain", {"train.epochs": 1})
+PLAN = plan_of([VARIANT])
+WEIGHTS = hashlib.sha256(b"weights").hexdigest()
+
+
+def measured(sitting, name="aa-1", seed=0, **fields):
+    origin = make_trial(VARIANT).origin.model_copy(update={"sitting": sitting})
+    return make_trial(VARIANT, seed, id=name, origin=origin, weights_sha256=WEIGHTS, **fields)
+
+
+def machine(home, *trials):
+    """A project that measured and reported these trials, with a profile."""
+    project, out = Project(home, home), write_results(home / "results")
+    for trial in trials:
+        store(project, trial)
+    profile = Profile(**trials[0].model_dump(include=set(Record.model_fields)))
+    for folder in (home / "draft", out / "traces"):
+        folder.mkdir()
+        (folder / "trace.json.gz").write_text("trace")
+    Store(project).profiles.add(profile, home / "draft")
+    results.write_results(out, PLAN, trials, [profile.model_copy(update={"trace": "traces/trace.json.gz"})])
+    keep_study(project, PLAN, trials, out)
+    return project
+
+
+def sittings(project):
+    return {trial.id: trial.origin.sitting for trial in Store(project).trials.all()}
+
+
+@pytest.fixture
+def theirs(tmp_path):
+    return machine(tmp_path / "theirs", measured("theirs"), measured("theirs", "bb-1", 1))
+
+
+@pytest.fixture
+def empty(tmp_path):
+    return Project(tmp_path / "empty", tmp_path / "empty")
+
+
+def test_a_merge_keeps_both_measurements_and_fills_mlflow_once(project, theirs, monkeypatch, caplog):
+    machine(project.home, measured("ours"))
+    before, source = files_of(Store(project).root), files_of(theirs.home)
+    monkeypatch.chdir(project.home)
+    caplog.set_level("INFO", "windtunnel")
+    mlflow_commands.sync(theirs.home)
+    assert "trials 2, profiles 1, studies 1." in caplog.text
+    after = files_of(Store(project).root)
+    assert before.items() <= after.items()
+    assert sittings(project) == {"aa-1": "ours", "aa-2": "theirs", "bb-1": "theirs"}
+    assert (after["trials/aa-2/model.safetensors"], after["profiles/aa-2/trace.json.gz"]) == (b"weights", b"trace")
+    assert {study.trials for study in stored_studies(project)} == {("aa-1",), ("aa-2", "bb-1")}
+
+    for place in (".", ".windtunnel", ".windtunnel/store", "results"):
+        assert not merge(project, theirs.home / place)
+    mlflow_commands.sync(project.home)
+    assert (files_of(Store(project).root), files_of(theirs.home)) == (after, source)
+    trials, studies = runs_of(project), runs_of(project, kind="study")
+    members = [
+        sorted(t.data.tags["windtunnel.trial"] for t in trials if s.info.run_id in t.data.tags.values())
+        for s in studies
+    ]
+    assert (len(trials), sorted(members)) == (3, [["aa-1"], ["aa-2", "bb-1"]])
+    assert artifact(project, studies[0], "figures/time.png") == "figures/time.png"
+
+    # Their own sync to the same database finds the trial that has another number here.
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", Destination(project).uri)
+    sync(theirs)
+    assert (len(runs_of(project)), len(runs_of(project, kind="study"))) == (3, 2)
+    assert notices(caplog) == []
+
+
+def test_results_give_the_records_and_a_store_adds_their_files_later(empty, theirs, tmp_path):
+    pulled = shutil.copytree(theirs.home / "results", tmp_path / "clone" / "results")
+    cached = tmp_path / "cache" / "files" / "md5" / "ab" / "cdef"  # as DVC's cache.type=symlink leaves it
+    cached.parent.mkdir(parents=True)
+    (pulled / "report.html").rename(cached)
+    (pulled / "report.html").symlink_to(cached)
+    assert merge(empty, pulled.parent) == {"trials": 2, "profiles": 1, "studies": 1}
+    assert merge(empty, theirs.state) == {"files": 6}
+    ours, original = (files_of(Store(each).root) for each in (empty, theirs))
+    assert ours.keys() == original.keys()
+    assert [name.rpartition("/")[2] for name in ours if ours[name] != original[name]] == ["study.json"]
+
+
+def test_bad_records_are_named_and_skipped_and_nothing_is_written_elsewhere(empty, theirs, tmp_path, caplog):
+    root = Store(theirs).trials.root
+    good = (root / "aa-1" / "trial.json").read_text()
+    bad = {
+        "bb-1": good[:100],
+        "c1-1": good.replace("aa-1", "c1-1").replace('"format": 1', '"format": 2', 1),
+        "c2-1": good.replace("aa-1", "../../../../escaped-1"),
+        "c3-1": good,
+        "c4-1": good.replace("aa-1", "c4-1").replace("2026-01-01T", "noon"),
+        "c5-x": good.replace("aa-1", "c5-x"),
+        "c6 ..-1": good.replace("aa-1", "c6 ..-1"),
+    }
+    for name, text in bad.items():
+        (root / name).mkdir(exist_ok=True)
+        (root / name / "trial.json").write_text(text)
+    (root / "c7-1").symlink_to(root / "aa-1")
+    (root / "c8-1").mkdir()
+    os.mkfifo(root / "c8-1" / "trial.json")
+    (tmp_path / "private").write_text("private")
+    (root / "aa-1" / "log.txt").unlink()
+    (root / "aa-1" / "log.txt").symlink_to(tmp_path / "private")
+    (root / "aa-1" / "model.safetensors").write_text("weig")
+    before = files_of(tmp_path)
+
+    assert merge(empty, theirs.state) == {"trials": 1, "profiles": 1, "skipped": 12}
+    for name in (*bad, "c7-1", "c8-1", "log.txt", "model.safetensors", "studies/"):
+        assert any(name in notice for notice in notices(caplog)), name
+    assert {name for name in files_of(tmp_path).keys() - before.keys() if not name.endswith(".lock")} == {
+        f"empty/.windtunnel/store/{name}"
+        for name in (
+            "trials/aa-1/trial.json",
+            "trials/aa-1/samples.jsonl",
+            "profiles/aa-1/profile.json",
+            "profiles/aa-1/trace.json.gz",
+        )
+    }
+
+
+def test_a_merge_holds_the_lock_and_carries_on_after_a_stop_at_any_file(theirs, tmp_path, monkeypatch):
+    whole, copy = files_of(Store(theirs).root), shutil.copyfile
+    for stop in (0, 2, 4, 6, 9):
+        project, copies = Project(tmp_path / str(stop), tmp_path / str(stop)), count()
+
+        def stopping(source, target, stop=stop, copies=copies, project=project):
+            if next(copies) == stop:
+                with pytest.raises(WindtunnelError, match="is running"):
+                    free(project, [])
+                raise KeyboardInterrupt
+            copy(source, target)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(merge_module.shutil, "copyfile", stopping)
+            merge(project, theirs.state)
+        part = files_of(Store(project).root)
+        begun = {tuple(name.split("/")[:2]) for name in part}
+        assert part == {name: content for name, content in whole.items() if tuple(name.split("/")[:2]) in begun}
+        merge(project, theirs.state)
+        assert files_of(Store(project).root) == whole
+
+
+@settings(max_examples=15)
+@given(*[st.dictionaries(st.integers(1, 4), st.sampled_from("wxyz"), min_size=1)] * 2)
+def test_merging_both_ways_gives_each_store_every_measurement_once(tmp_path_factory, one, other):
+    folder = tmp_path_factory.mktemp("merge")
+    projects = [Project(folder / name, folder / name) for name in "ab"]
+    for project, numbered in zip(projects, (one, other), strict=True):
+        for sitting, number in {sitting: number for number, sitting in numbered.items()}.items():
+            store(project, measured(sitting, f"aa-{number}"))
+    for project, source in (projects, projects[::-1]):
+        before = sittings(project)
+        merge(project, source.home)
+        assert before.items() <= sittings(project).items()
+        assert sorted(sittings(project).values()) == sorted({*one.values(), *other.values()})
+        assert not merge(project, source.home)
+
+
+@pytest.mark.parametrize("name", ["missing", "."])
+def test_a_folder_without_records_is_refused(empty, tmp_path, name):
+    with pytest.raises(BadInput, match=r"--from is .*Give a project"):
+        merge(empty, tmp_path / name)
