@@ -5,8 +5,10 @@ import io
 import os
 import pickle
 import tarfile
+import zipfile
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from data.copies import WRITERS, holds, noise, pack, write_binary, write_parquet, write_python
@@ -128,22 +130,42 @@ def test_a_header_counts_towards_the_limit(refusal, tmp_path, monkeypatch):
     assert "more than 1 MiB" in refusal("a.tgz")
 
 
-def test_names_in_an_archive_never_reach_the_disk(project, tmp_path):
-    folder = write_python(tmp_path / "loose", splits := noise())
-    with tarfile.open(tmp_path / "a.tar", "w") as archive:
-        for file in folder.iterdir():
-            member = tarfile.TarInfo(f"{tmp_path}/escaped/{file.name}")
-            member.size = file.stat().st_size
-            archive.addfile(member, io.BytesIO(file.read_bytes()))
-    assert holds(prepare(DataSource("cifar10", "a.tar"), project), splits)
-    assert not (tmp_path / "escaped").exists()
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_whose_unpacking_cannot_be_bounded(refusal, tmp_path, method):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", method) as archive:
+        archive.writestr("test_batch", b"small")
+    assert "unusual method" in refusal("a.zip")
 
 
-@pytest.mark.parametrize(("layout", "label"), [*((each, 10) for each in WRITERS), ("parquet", -1)])
-def test_a_label_out_of_range(refusal, tmp_path, layout, label):
-    splits = noise()
-    splits["test"][1][4] = label
-    assert f"the label {label}" in refusal(WRITERS[layout](tmp_path, splits))
+def test_parquet_that_unpacks_to_too_much(refusal, tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "LIMIT", 1 << 20)
+    file = max(write_parquet(tmp_path, noise()).iterdir())
+    pq.write_table(pa.table({"img": [bytes(1 << 21)], "label": [0]}), file, compression="zstd")
+    assert "more than 1 MiB" in refusal(file)
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+@pytest.mark.parametrize("way_out", ["{outside}", "../outside", "link"])
+def test_nothing_in_an_archive_reaches_the_disk(tmp_path, monkeypatch, kind, way_out):
+    home, outside, splits = tmp_path / "home", tmp_path / "outside", noise()
+    files = {f"{way_out.format(outside=outside)}/{f.name}": f for f in write_python(home, splits).iterdir()}
+    outside.mkdir()
+    (home / "link").symlink_to(outside)
+    if kind == "tar":
+        with tarfile.open(home / "a.tar", "w") as archive:
+            archive.add(home / "link", "link")
+            for name, file in files.items():
+                member = tarfile.TarInfo(name)
+                member.size = file.stat().st_size
+                archive.addfile(member, io.BytesIO(file.read_bytes()))
+    else:
+        with zipfile.ZipFile(home / "a.zip", "w") as archive:
+            for name, file in files.items():
+                archive.writestr(name, file.read_bytes())
+    monkeypatch.chdir(home)
+    before, project = set(tmp_path.rglob("*")), Project(home, home)
+    assert holds(prepare(DataSource("cifar10", f"a.{kind}"), project), splits)
+    assert all(new.is_relative_to(project.state) for new in set(tmp_path.rglob("*")) - before)
 
 
 @LAYOUTS

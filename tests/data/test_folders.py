@@ -357,7 +357,7 @@ def test_the_size_suits_the_images(project, tmp_path, sizes, keys, resolves, sto
     config = resolved(project, expects=Expectations(size=96), path="pets", **keys)
     dataset = prepare(config.source, project)
     assert (config.image_size, dataset.info.size, expected(config.source, project).size) == (resolves, stored, stored)
-    assert config.augment == ("shift" if stored <= 64 else "crop", "flip")[:: 1 if stored <= 64 else -1]
+    assert config.augment == (("shift", "flip") if stored <= 64 else ("flip", "crop"))
     assert said(dataset, words) if words else not dataset.info.notices
     read = pictures.read_picture(tmp_path / "pets/test/cat/0.png", stored, config.resize)
     assert contents(dataset, "test")[0] == ("cat", read.tobytes())

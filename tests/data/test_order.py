@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windtunnel.data.order import INDEX, REAL, TrainingOrder, evaluation_order
+from windtunnel.data.order import INDEX, REAL, TOP, TrainingOrder, evaluation_order
 
 
 def order(samples, batch, accumulation=1, processes=1, rank=0, seed=0):
@@ -46,3 +48,21 @@ def test_evaluation_takes_each_image_once(samples, largest, processes):
     shards = [evaluation_order(samples, largest, processes, rank) for rank in range(processes)]
     assert np.concatenate([real(shard.rows)[:, INDEX] for shard in shards]).tolist() == list(range(samples))
     assert all(max(shard.sizes) <= largest and sum(shard.sizes) == len(shard.rows) for shard in shards)
+
+
+def test_flips_and_crops_change_no_other_draw():
+    plain, random = order(96, 8, seed=3), np.random.default_rng([3, 1])
+    drawn = [random.permutation(96), random.integers(9, size=(96, 2)), random.integers(2, size=96), np.ones(96)]
+    for each in (plain, replace(plain, vertical_flip=True, crop_area=0.5, side=32)):
+        assert (each.epoch(1).rows[:, : REAL + 1] == np.column_stack(drawn)).all()
+
+
+@given(st.integers(1, 4096), st.floats(0.001, 1))
+def test_a_crop_lies_inside_the_image_and_keeps_its_least_share(side, least):
+    top, left, height, width = replace(order(400, 8), crop_area=least, side=side).epoch(1).rows[:, TOP:].T
+    assert min(top.min(), left.min()) >= 0
+    assert max((top + height).max(), (left + width).max()) <= side
+    shares = height * width / side**2
+    assert shares.min() >= least - 1e-9
+    assert abs(shares.mean() - (1 + least) / 2) < 0.05 + 2 / side
+    assert (np.maximum(height, width) - 1 <= 4 / 3 * np.minimum(height, width)).all()

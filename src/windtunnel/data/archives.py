@@ -22,7 +22,7 @@ def read_members(file: IO[bytes], where: PurePath) -> dict[PurePath, bytes]:
     file.seek(0)
     try:
         if start.startswith(b"PK"):
-            members = _zip_members(file)
+            members = _zip_members(file, where)
         elif start.startswith(b"\x1f\x8b"):
             members = _tar_members(gzip.GzipFile(fileobj=file))
         elif start[257:262] == b"ustar":
@@ -44,13 +44,16 @@ def _check_size(size: int) -> None:
         raise OverflowError
 
 
-def _zip_members(file: IO[bytes]) -> dict[str, bytes]:
+def _zip_members(file: IO[bytes], where: PurePath) -> dict[str, bytes]:
     members = {}
     with zipfile.ZipFile(file) as archive:
         named = {m.filename.replace("\\", "/"): m for m in archive.infolist()}  # as PowerShell writes them
         parts = {name: m for name, m in named.items() if not name.endswith("/") and is_part(PurePath(name))}
         _check_size(sum(part.file_size for part in parts.values()))
         for name, part in parts.items():
+            # zipfile unpacks the other methods without a bound, whatever size the header claims.
+            if part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise BadInput(f"data.path: {where} is packed with an unusual method. Unpack it, and point at that.")
             with archive.open(part) as member:
                 members[name] = member.read(part.file_size)
     return members

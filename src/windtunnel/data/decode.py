@@ -162,6 +162,9 @@ def _parquet_batch(content: bytes) -> Batch:
         raise Flaw(f"has the columns {', '.join(schema.names)}; CIFAR has img, and label or fine_label")
     if file.metadata.num_rows > COUNTS["train"]:
         raise Flaw(f"holds {file.metadata.num_rows:,} images, more than CIFAR")
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    if sum(group.total_byte_size for group in groups) > archives.LIMIT:
+        raise Flaw(f"unpacks to more than {archives.LIMIT >> 20} MiB, far more than CIFAR")
     table = file.read(columns=["img", column])
     images = np.empty((len(table), SIDE, SIDE, 3), np.uint8)
     for row, cell in enumerate(table["img"].to_pylist()):
