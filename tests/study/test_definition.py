@@ -44,6 +44,16 @@ def test_names_that_yaml_takes_for_something_else(plan_for):
         ("variants: {a: {train.epochs: '${train.epoch}'}}", "Did you mean train.epochs"),
         ('variants: {"a\\nb": {}}', "printable"),
         ("reference: plian\nvariants: {plain: {}}", "Did you mean plain"),
+        ("extends: singel", "Did you mean single"),
+        ("extends: single\nnotes: [Chosen: this]", "Put quotes"),
+        ("extends: single\ntolerates: [failed]", "out_of_memory and diverged"),
+        ("extends: single\nwithin: [model.name]", "varies variant, not model.name"),
+        ("extends: single\nonly: []", "no variant to train"),
+        ("extends: switches\nreference: {train.amp: off}\nonly: [{train.amp: auto}]", "is left out"),
+        ("extends: single\nscales: {short: {}}", "no scale short"),
+        ("extends: single\nscales: {brief: {train.epochs: 1}}", "a scale has no key train.epochs"),
+        ("extends: single\nscales: {full: {run: {seed: 1}}}", "not seed"),
+        ("extends: single\nscales: {brief: {run: {repeats: 0}}}", "scale brief: repeats is 0"),
         ("grid: {train.epochs: 3}", "list of values"),
         ("grid: {train.epochs: [1, 1]}", "same name"),
         (f"grid: {{train.epochs: {list(range(40))}, train.batch_size: {list(range(40))}}}", "more than 1000"),
@@ -52,3 +62,22 @@ def test_names_that_yaml_takes_for_something_else(plan_for):
 def test_a_mistake_in_a_study_is_named(plan_for, study, words):
     with pytest.raises(BadInput, match=words):
         plan_for(study=study)
+
+
+def test_a_study_extends_another_key_by_key(plan_for, project):
+    (project.folder / "_ground.yaml").write_text(
+        "notes: [Below.]\nbase: {train: {epochs: 2, batch_size: 32}}\ngrid: {train.amp: [off], optim.lr: [0.1]}"
+    )
+    plan = plan_for(
+        study="extends: _ground\nnotes: [Above.]\nbase: {train.epochs: 3}\ngrid: {optim.lr: [0.2, 0.3]}\n"
+        "beside_grid: {odd: {train.batch_size: 16}}"
+    )
+    assert [(v.name, v.config.train.epochs, v.config.train.batch_size, bool(v.cell)) for v in plan.variants] == [
+        ("amp=off lr=0.2", 3, 32, True),
+        ("amp=off lr=0.3", 3, 32, True),
+        ("odd", 3, 16, False),
+    ]
+    assert plan.notes == ("Above.", "Below.")
+    (project.folder / "_ground.yaml").write_text("extends: mine")
+    with pytest.raises(BadInput, match="extends itself"):
+        plan_for("study=mine.yaml")

@@ -1,11 +1,14 @@
+import shutil
 from itertools import pairwise
 
 import pytest
 from builders import make_machine
 from harness import MODELS
 
+from windtunnel.cli.pipeline import wanted_data
 from windtunnel.config.errors import BadInput
-from windtunnel.study.planner import applying_to_file
+from windtunnel.config.load import load_params
+from windtunnel.study.planner import applying_to_file, make_plan
 from windtunnel.study.store import record_key
 
 H100, FOUR = make_machine((9, 0)), make_machine(*[(9, 0)] * 4)
@@ -211,3 +214,69 @@ def test_the_ladder_says_which_rung_is_shown_as_tuned(plan_for):
 def test_a_slice_of_cifar_is_not_passed_off_as_the_whole(plan_for, real_cifar):
     (notice,) = plan_for("study=single", f"data.path={real_cifar()}", machine=H100).notices[:1]
     assert "not all of cifar10: it has 500 training and 100 test images" in notice
+
+
+SCALED = """
+grid: {train.batch_size: [32, 64, 128]}
+scales:
+  brief: {base: {train.epochs: 1}, only: [{train.batch_size: 64}], run: {repeats: 1, measure.profile: false}}
+"""
+WIDE = "variants: {four: {launch.processes: 4}, one: {launch.processes: 1}, two: {launch.data_parallel: 2}}"
+
+
+def test_a_scale_says_what_it_sets_and_yields_to_the_user(plan_for, project):
+    brief = plan_for(study=SCALED, machine=H100)
+    assert [(v.name, v.config.train.epochs) for v in brief.variants] == [("batch_size=64", 1)]
+    assert (brief.scale, brief.params.repeats, brief.params.measure.profile) == ("brief", 1, False)
+    assert "sets train.epochs=1 repeats=1 measure.profile=false and leaves out 2 of 3 variants" in brief.notices[0]
+    typed = ["study=mine.yaml", "repeats=5", "measure.profile=true"]
+    own = make_plan(load_params(project, typed), H100, project, typed=typed).params
+    assert (own.repeats, own.measure.profile) == (5, True)
+    full = plan_for("scale=full", study=SCALED, machine=H100)
+    assert (len(full.variants), full.variants[0].config.train.epochs, full.notices) == (3, 10, ())
+    assert "scale=full has no effect" in plan_for("scale=full", machine=H100).notices[0]
+
+
+def test_cells_that_need_more_gpus_are_left_out_and_named(plan_for):
+    plan = plan_for(study=WIDE, machine=H100)
+    assert ([v.name for v in plan.variants], plan.reference) == (["one"], "one")
+    assert plan.notices == (
+        "Not run: four. It needs 4 GPUs, and this machine has 1.",
+        "Not run: two. It needs 2 GPUs, and this machine has 1.",
+        "The reference, four, is not run, so one takes its place.",
+    )
+    assert plan_for(study=WIDE, machine=FOUR).not_run == ()
+    assert [v.name for v in plan_for(study=WIDE).not_run] == ["two"]  # processes can share a CPU
+    assert [v.name for v in plan_for(study=WIDE + "\nabout_gpus: true").not_run] == ["four", "two"]
+    with pytest.raises(BadInput, match=r"No variant .* can run here: a needs 2 nodes"):
+        plan_for(study="variants: {a: {launch.nodes: 2}}", machine=FOUR)
+
+
+def test_timing_only_times_the_network_that_the_weights_are_for(plan_for):
+    real, timed = (
+        plan_for("study=single", "model.pretrained=true", f"measure.timing_only={flag}", machine=H100)
+        for flag in ("false", "true")
+    )
+    variant = timed.variants[0]
+    assert variant.config.model == real.variants[0].config.model.model_copy(update={"pretrained": False})
+    assert (variant.config.model.stem, variant.changes["measure.timing_only"]) == ("original", "true")
+    assert (real.timing_only, timed.timing_only, timed.own) == (False, True, "single")
+    assert "timing only: random weights" in timed.notices[0]
+    assert (wanted_data(real).pretrained, wanted_data(timed).pretrained) == (("resnet18",), ())
+    assert not plan_for("measure.timing_only=true").timing_only  # nothing needs a stand-in
+    assert "timing only" in plan_for("data.name=synthetic", machine=H100).notices[0]
+
+
+def test_a_folder_is_planned_at_each_size_or_stood_in_for(plan_for, project, real_cifar):
+    folder = ("data.name=folder", "model.name=tiny", "measure.timing_only=true")
+    study = "grid: {data.image_size: [16, 32]}"
+    images = shutil.copytree(real_cifar(layout="folders", train=20, test=10), project.folder / "images")
+    next(images.glob("**/train/cat")).joinpath("notes.txt").write_text("no image")
+    plan = plan_for(*folder, "data.path=images", study=study)
+    assert len({digest for _, digest in wanted_data(plan).data} - {None}) == 2
+    assert not plan.timing_only and not any(variant.sliced for variant in plan.variants)
+    assert sum("notes.txt" in notice for notice in plan.notices) == 1
+    missing = plan_for(*folder, "data.path=elsewhere", study=study)
+    assert [(v.config.data.name, v.config.data.image_size, v.stand_ins) for v in missing.variants] == [
+        ("synthetic", size, ("images",)) for size in (16, 32)
+    ]

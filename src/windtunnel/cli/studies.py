@@ -41,11 +41,8 @@ def _describe(path: Path, spec: dict[str, Any], values: dict[str, Any]) -> list[
     study = sized[0]
     source = [f"Source: {study.source}"] if study.source else []
     claims = f" Claims: {len(study.claims)}." if study.claims else ""
-    return [
-        study.question,
-        *source,
-        f"Trials, at most: {', '.join(_size(one, values['repeats']) for one in sized)}.{claims}",
-    ]
+    sizes = ", ".join(_size(one, values["repeats"]) for one in sized)
+    return [study.question, *source, f"Trials, at most: {sizes}.{claims}"]
 
 
 def _size(study: Study, repeats: int | str) -> str:

@@ -18,6 +18,7 @@ from windtunnel.study.verdicts.rounds import LEAST_ROUNDS
 # From ResNet-18 and ResNet-50 on an H100, and ResNet-18 on two server cores.
 START_SECONDS = 9.0  # of any launch
 _SHARE_OF_PEAK, _UNLISTED_PEAK, _CORE_FLOPS = 0.13, 100e12, 25e9
+_SHARE_OF_PLAIN_PEAK = 0.4  # a guess: plain float32 units are far easier to keep busy than tensor cores
 _LAUNCH_SECONDS_PER_LAYER, _COMPILE_SECONDS_PER_LAYER = 2.2e-4, 0.45
 _FORWARD_SHARE = 1 / 3
 _ENOUGH = 9  # stored trials of one kind
@@ -96,8 +97,9 @@ def _from_flops(variant: Variant, machine: Machine) -> float | None:
     train, launch = config.train, config.launch
     rate, launching = _CORE_FLOPS * machine.cores, 0.0
     if machine.gpus:
-        peak = peak_flops(machine.gpus[0].name, train.amp) or _UNLISTED_PEAK
-        rate = _SHARE_OF_PEAK * peak * launch.devices * launch.nodes
+        card = machine.gpus[0].name
+        peak, plain = peak_flops(card, train.amp) or _UNLISTED_PEAK, peak_flops(card, "fp32") or 0.0
+        rate = max(_SHARE_OF_PEAK * peak, _SHARE_OF_PLAIN_PEAK * plain) * launch.devices * launch.nodes
         # A small batch waits for the host to launch its kernels, unless a graph replays them.
         launching = 0.0 if train.cuda_graph else variant.steps * train.accumulation * layers * _LAUNCH_SECONDS_PER_LAYER
     per_image = train.epochs * variant.flops_per_image / rate

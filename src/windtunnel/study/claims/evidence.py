@@ -80,6 +80,9 @@ class Evidence:
             yield "The run had only a slice of the data."
         if (absolute or claim.figure == "seconds") and self._plan.scale == "brief":
             yield "The brief scale trains less than the source did. Set scale=full."
+        for variant in (variant for variant in variants if variant.sliced or self._plan.scale == "brief"):
+            if variant.config.effective_batch > variant.train_samples:
+                yield f"{variant.name} had too few images to fill one batch."
 
     def _why_unknown(self, claim: Claim, name: str) -> str:
         trials, profile = self._trials[name], self._profiles.get(name)
