@@ -94,7 +94,7 @@ def harness(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, request):
-    """Both sources are a port of ours that refuses, so that no test can reach the real hosts."""
+    """Every source is a port of ours that refuses, so that no test can reach the real hosts."""
     if request.node.get_closest_marker("hub") or request.node.get_closest_marker("system"):
         yield None
         return
@@ -105,4 +105,5 @@ def offline(monkeypatch, request):
         address = f"http://127.0.0.1:{closed.getsockname()[1]}"
         monkeypatch.setenv("WINDTUNNEL_CIFAR_URL", address)
         monkeypatch.setenv("HF_ENDPOINT", address)
+        monkeypatch.setenv("WINDTUNNEL_TORCHVISION_URL", address)
         yield address

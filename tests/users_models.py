@@ -123,6 +123,20 @@ def restless(num_classes):
     return model
 
 
+def dying_while_told_to(num_classes):
+    """In the second epoch. Until it learns, it names one class."""
+
+    def act(model, scores):
+        model.calls += 1
+        if model.calls == 22 and "DIE" in os.environ:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return scores
+
+    model = Wrapped(num_classes, act)
+    model.inner[-1].bias.data[0] = 5
+    return model
+
+
 def fitting_up_to_40(num_classes):
     def limit(_, scores):
         if len(scores) > 40:

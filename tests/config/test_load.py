@@ -126,6 +126,17 @@ def test_a_broken_file_is_refused(project, content, words):
         from_file(project, content)
 
 
+def test_a_models_arguments_and_slurm_keys_can_be_set_one_by_one(project):
+    from_file(project, "model: {args: {depth: 2, act: relu}}\nlaunch:\n  slurm:\n    time: 1:30:00\n")
+    params = load_params(project, ["++model.args.depth=3", "model.args.name='1'", "launch.slurm.gpus=a100:4"])
+    assert params.model.args == {"act": "relu", "depth": 3, "name": "1"}
+    assert (params.launch.slurm.time, params.launch.slurm.gpus) == ("1:30:00", "a100:4")
+    assert load_params(project, [f"model.args={spell(params.model.args)}"]).model == params.model
+    assert len({params.model, params.model.model_copy(), Params().model}) == 2
+    with pytest.raises(BadInput, match=r"launch.slurm.cpus is many"):
+        load_params(project, ["launch.slurm.cpus=many"])
+
+
 def test_a_wrong_value_is_traced_to_the_file_only_if_it_is_there(project):
     with pytest.raises(BadInput, match="Mend it in params"):
         from_file(project, "train: {amp: fp61}")

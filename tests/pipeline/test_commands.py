@@ -1,4 +1,4 @@
-"""The `windtunnel` program, in a folder with no params.yaml, git or DVC."""
+"""The `windtunnel` program, in a folder with no git or DVC."""
 
 import hashlib
 import json
@@ -22,7 +22,9 @@ from windtunnel.config.project import Project
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Shared, so that MLflow's database is made once."""
-    return tmp_path_factory.mktemp("commands")
+    folder = tmp_path_factory.mktemp("commands")
+    (folder / "params.yaml").write_text("tracking: {log_model: false}")
+    return folder
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def trial_of(plan, project, **options):
 def test_a_trial_is_reused_until_it_is_asked_for_afresh_and_none_is_overwritten(plan_for, project):
     plan, labelled = plan_for(*QUICK), plan_for(*QUICK, "measure.fresh=monday")
     first = trial_of(plan, project)
-    assert first.status == "ok"
+    assert (first.status, first.resumed, first.remarks) == ("ok", 0, ())
     assert trial_of(plan, project) == first
     second = trial_of(labelled, project)
     assert trial_of(labelled, project) == trial_of(plan, project) == second != first
@@ -49,6 +49,21 @@ def test_when_one_rank_cannot_compile_all_step_down_but_only_from_auto(plan_for,
     refused = trial_of(explicit, project)
     assert (refused.status, refused.accuracy) == ("unsupported", None)
     assert "Set train.compile=false" in refused.error
+
+
+def test_after_a_fault_the_next_try_carries_on_and_its_time_is_marked(plan_for, project, monkeypatch):
+    model = f"model.name={MODELS}:dying_while_told_to"
+    plan = plan_for("study=single", "train.epochs=2", "launch.checkpoint_seconds=0", "optim.lr=1e-9", model)
+    monkeypatch.setenv("DIE", "1")
+    failed = trial_of(plan, project)
+    assert (failed.status, len(failed.epochs), failed.resumed) == ("failed", 1, 0)
+    monkeypatch.delenv("DIE")
+    trial = trial_of(plan, project)
+    assert (trial.status, trial.resumed, trial.samples_seen, trial.energy_joules) == ("ok", 1, 2 * 1437, None)
+    assert trial.epochs[0].model_copy(update={"energy_joules": None}) == failed.epochs[0]
+    assert 0 < trial.seconds.checkpoints < trial.seconds.finish
+    assert ["did not learn" in remark for remark in trial.remarks] == [True]
+    assert list(Sitting(plan, project).store.root.glob("checkpoints/*")) == []
 
 
 def test_out_of_memory_is_a_status_and_is_tried_again(plan_for, project):

@@ -51,12 +51,12 @@ def run(overrides: Overrides = None, out: Out = Path("results"), fresh: Fresh = 
 
 
 def run_study(params: Params, project: Project, out: Path, fresh: bool, typed: Sequence[str] = ()) -> None:
-    plan = applying_to_file(make_plan(params, probe(), project), project)
+    plan = applying_to_file(make_plan(params, probe(), project, typed=typed), project)
     announce(plan)
     pipeline.download(pipeline.wanted_data(plan), project)
     trials = pipeline.train(plan, project, fresh)
     pipeline.report(plan, trials, project, out, fresh)
-    pipeline.require_success(trials)
+    pipeline.require_success(trials, plan.tolerates)
 
 
 def train(out: Out, overrides: Overrides = None, fresh: Fresh = False) -> None:
@@ -107,6 +107,8 @@ def data(
     else:
         print(f"{info.name}: {info.train:,} training and {info.test:,} test images of {info.size} px")
         print(f"classes: {', '.join(info.classes)}\ndigest: {info.digest}")
+        for notice in info.notices:
+            print(f"Note: {notice}")
 
 
 def show(

@@ -154,7 +154,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not text:
         raise BadInput(f"-S takes KEY=VALUE, as in -S train.batch_size=256, not {override!r}.")
-    key = key.removeprefix("params.yaml:")
+    key = key.removeprefix("params.yaml:").lstrip("+")  # DVC needs ++ before a new model.args.NAME
     if key in _TEXT_KEYS and text not in ("null", "false") and text[0] not in "'\"":
         return key, text  # a path may hold anything, such as " #" or ": "
     return key, _parse(text, f"-S {key}")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from windtunnel.config.machine import Machine
 from windtunnel.config.params import OptimParams, Params
 from windtunnel.config.resolved import Config, LaunchConfig
+from windtunnel.data.choose import data_notices
 from windtunnel.data.subset import subset_sizes
 from windtunnel.study.resolve import Setting
 
@@ -99,6 +100,9 @@ def _switch_refusals(config: Config, setting: Setting) -> Iterator[str]:
 
 def notices(params: Params, config: Config, setting: Setting) -> Iterator[str]:
     train, on_gpu = config.train, bool(setting.machine.gpus)
+    yield from data_notices(params.data, config.data)
+    if config.model.freeze and not (params.model.pretrained or params.model.weights):
+        yield "model.freeze trains a head on random features. Set model.pretrained or model.weights."
     to_host = "Set train.data_on_device=false to measure it."
     if train.pin_memory and not on_gpu:
         yield "train.pin_memory has no effect without a GPU to copy to. Run on one, or set it to auto."

@@ -87,11 +87,9 @@ class Search:
         yield {"train.channels_last": not self._config.train.channels_last}
         if (accumulation := self._config.train.accumulation) > 1:
             yield {"train.accumulation": 1, "train.batch_size": accumulation * self._config.train.batch_size}
-        if self._config.launch.processes > 1:
-            yield {
-                "launch.processes": 1,
-                "train.batch_size": self._config.process_batch * self._config.launch.processes,
-            }
+        if (ranks := self._config.launch.ranks) > 1:
+            nodes = {"launch.nodes": 1} if self._config.launch.nodes > 1 else {}
+            yield {"launch.processes": 1, "train.batch_size": self._config.process_batch * ranks} | nodes
 
     def _shrink_to_cap(self, leap: Changes) -> None:
         """Smaller passes with more accumulation keep the effective batch."""

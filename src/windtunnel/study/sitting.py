@@ -20,10 +20,12 @@ from windtunnel.data.catalog import prepare
 from windtunnel.data.stored import Dataset
 from windtunnel.measure.sample import Sample
 from windtunnel.models.names import locate
+from windtunnel.study import nodes
 from windtunnel.study.assemble import noise_of, trial_fields
 from windtunnel.study.code import examine
 from windtunnel.study.diagnosis import diagnose
 from windtunnel.study.launch import Launch, launch
+from windtunnel.study.node import require_one_launcher
 from windtunnel.study.observer import Observer
 from windtunnel.study.origin import container_image, dvc_experiment, git_commit
 from windtunnel.study.plan import Plan, Variant
@@ -40,7 +42,14 @@ RESULTS = ("ok", "diverged")  # the other statuses may be the day's bad luck, so
 
 @contextmanager
 def sole_use(project: Project) -> Iterator[None]:
-    """Two runs at once would slow each other's trials, so the second waits."""
+    """Of the project, its cards and its nodes. Two runs at once would slow each other's trials, so the second waits."""
+    require_one_launcher(leading=True)
+    with _locked(project), nodes.leading(project):
+        yield
+
+
+@contextmanager
+def _locked(project: Project) -> Iterator[None]:
     project.state.mkdir(parents=True, exist_ok=True)
     lock = FileLock(project.state / "measuring.lock")
     try:
@@ -107,8 +116,11 @@ class Sitting:
             raise KeyboardInterrupt
         return trial
 
+    def stored_profile(self, variant: Variant) -> Profile | None:
+        return self._stored(self.store.profiles, variant, None)
+
     def profile(self, variant: Variant) -> Profile:
-        if (stored := self._stored(self.store.profiles, variant, None)) is not None:
+        if (stored := self.stored_profile(variant)) is not None:
             return stored
         log.info("Profiling %s", variant.name)
         known = self._identity(self.store.profiles, variant, None)
@@ -196,7 +208,9 @@ class Sitting:
             while True:
                 shutil.rmtree(work, ignore_errors=True)  # also what a killed run left
                 (work / "kept").mkdir(parents=True)
-                run = launch(self._job(task, variant, seed), work, self.project, partial(self._tell, task))
+                job = self._job(task, variant, seed)
+                nodes.gather(job, self.plan, self.project)
+                run = launch(job, work, self.project, partial(self._tell, task))
                 if not self._step_down(variant, run):
                     break
             self._require_same_code(variant, seed)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from windtunnel.config.errors import DISK_FULL
+from windtunnel.config.errors import DISK_FULL, WindtunnelError
 from windtunnel.training.job import CannotUse, Failure
 
 SHARED_MEMORY = (
@@ -44,7 +44,7 @@ def blaming(key: str) -> Iterator[None]:
     """Take an error as the switch's fault. If it is the model's own, it shows again without the switch."""
     try:
         yield
-    except CannotUse:
+    except (CannotUse, WindtunnelError):
         raise
     except Exception as error:
         if is_out_of_memory(error):
@@ -63,4 +63,5 @@ def describe(error: BaseException, rank: int, processes: int) -> Failure:
     if is_out_of_memory(error):
         return Failure(status="out_of_memory", error=OUT_OF_MEMORY, at=now)
     who = f"Rank {rank}: " if processes > 1 else ""
-    return Failure(status="failed", error=f"{who}{first_line(error)}.", at=now)
+    said = str(error) if isinstance(error, WindtunnelError) else f"{first_line(error)}."
+    return Failure(status="failed", error=who + said, at=now)

@@ -9,6 +9,7 @@ from safetensors.torch import save
 
 from windtunnel.config.outcome import Epoch
 from windtunnel.data.order import Passes
+from windtunnel.models.saved import Note
 from windtunnel.training.compilation import compilation_so_far
 from windtunnel.training.evaluation import Scores
 from windtunnel.training.job import Event, Outcome
@@ -47,7 +48,7 @@ def train(trainer: Trainer, keeper: Keeper, weights: Path) -> Outcome:
         checkpoint_seconds=progress.checkpoint_seconds,
         peak_gpu_bytes=max(peaks, default=None),
         peak_gpu_bytes_by_device=peaks,
-        weights_sha256=None if diverged or trainer.ranks.rank else _save(trainer.model, weights),
+        weights_sha256=None if diverged or trainer.ranks.rank else _save(trainer, weights),
     )
 
 
@@ -101,9 +102,13 @@ def _passes_left(trainer: Trainer, number: int, steps_done: int) -> Passes:
     return Passes(passes.rows[sum(passes.sizes[:done]) :], passes.sizes[done:])
 
 
-def _save(model: torch.nn.Module, path: Path) -> str:
+def _save(trainer: Trainer, path: Path) -> str:
+    data, info = trainer.config.data, trainer.info
+    size, mean, std = data.image_size or info.size, data.mean or info.mean, data.std or info.std
+    note = Note(stem=trainer.config.model.stem, size=size, mean=mean, std=std)
     # Copies, because safetensors refuses tied and channels_last tensors.
-    state = model.state_dict().items()
-    content = save({name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in state})
+    state = trainer.model.state_dict().items()
+    tensors = {name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in state}
+    content = save(tensors, note.metadata())
     path.write_bytes(content)
     return hashlib.sha256(content).hexdigest()
