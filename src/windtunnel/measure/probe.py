@@ -33,13 +33,16 @@ _TIMING_VARIABLE = re.compile(
 )
 
 
-def probe() -> Machine:
+def probe(quiet: bool = False) -> Machine:
     cuda = _torch_cuda_version()
     with nvml.visible_cards() as cards:
         gpus = tuple(nvml.describe(card) for card in cards)
         driver = nvml.driver() if cards else None
     if gpus and cuda is None:
-        log.warning("This PyTorch was built without CUDA, so the %s is not used. Install a CUDA build.", gpus[0].name)
+        if not quiet:
+            log.warning(
+                "This PyTorch was built without CUDA, so the %s is not used. Install a CUDA build.", gpus[0].name
+            )
         gpus, driver = (), None
     libraries = {"python": platform.python_version(), "cuda": cuda} | {name: _version(name) for name in _LIBRARIES}
     return Machine(

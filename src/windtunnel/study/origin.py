@@ -10,10 +10,11 @@ def git_commit(project: Project) -> str | None:
     if baseline := os.environ.get("DVC_EXP_BASELINE_REV"):
         return baseline  # a queued experiment's own HEAD is a temporary commit
     try:
-        done = subprocess.run(["git", "rev-parse", "HEAD"], cwd=project.home, capture_output=True, text=True)
+        # The second name fails where the commit holds nothing of this folder, as for a copy unpacked in a repository.
+        done = subprocess.run(["git", "rev-parse", "HEAD", "HEAD:./"], cwd=project.home, capture_output=True, text=True)
     except OSError:
         return None
-    return done.stdout.strip() if done.returncode == 0 else None
+    return done.stdout.split()[0] if done.returncode == 0 else None
 
 
 def dvc_experiment() -> str | None:

@@ -1,0 +1,20 @@
+"""What `windtunnel doctor` looks at. No check changes anything."""
+
+from collections.abc import Iterator
+
+from windtunnel.cli.checkups import gpus, host, tracking
+from windtunnel.cli.checkups.finding import Finding
+from windtunnel.config.project import Project
+from windtunnel.measure.probe import probe
+
+
+def check_everything(project: Project) -> Iterator[tuple[str, Finding]]:
+    machine = probe(quiet=True)
+    yield "GPUs", gpus.cards(machine)
+    unfit = list(gpus.driver(machine))
+    yield from (("driver", finding) for finding in unfit)
+    yield "PyTorch", gpus.pytorch(machine, on_gpu=all(finding.level == "ok" for finding in unfit))
+    yield "compiler", host.compiler()
+    yield "shared memory", host.shared_memory()
+    yield "disk", host.disk(project)
+    yield "tracking", tracking.check(project)

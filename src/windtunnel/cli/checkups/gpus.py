@@ -1,0 +1,111 @@
+"""The cards, their driver, and whether PyTorch can use them."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import pynvml
+
+from windtunnel.cli.checkups.finding import Finding
+from windtunnel.config.environment import child_environment
+from windtunnel.config.machine import Machine
+from windtunnel.measure import nvml
+from windtunnel.study.checks import machine_refusals
+
+PCI = Path("/sys/bus/pci/devices")
+PATIENCE_SECONDS = 180
+_NVIDIA, _DISPLAY = "0x10de", "0x03"
+_REINSTALL = "Install torch and torchvision again, from one index; in a checkout, delete .venv and run `./run setup`."
+_IN_A_CHECKOUT = "In a checkout: WINDTUNNEL_CUDA=12.6 ./run setup"
+_TRY_PYTORCH = """
+import sys, torch, torchvision
+for device in sys.argv[1:]:
+    assert (torch.ones(8, 8, device=device) @ torch.ones(8, 8, device=device)).sum().item() == 512
+"""
+
+
+def cards(machine: Machine) -> Finding:
+    count, trouble = _ask_the_driver()
+    if machine.gpus:
+        names = ", ".join(f"{n} x {name}" for name, n in Counter(gpu.name for gpu in machine.gpus).items())
+        hidden = f"; CUDA_VISIBLE_DEVICES hides {count - len(machine.gpus)} more" if count > len(machine.gpus) else ""
+        return Finding("ok", f"{names}{hidden}.")
+    if count and "cuda" not in machine.libraries:
+        remedy = "Install a CUDA build of torch and torchvision, as PyPI's for Linux are."
+        return Finding("warning", "There is a GPU, but this PyTorch is a CPU build, so runs use the CPU.", remedy)
+    if count and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        text = f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU, so runs use the CPU."
+        return Finding("warning", text, f"Unset it, or set it to numbers from 0 to {count - 1}.")
+    if count or trouble == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH or _card_on_the_bus():
+        return Finding("warning", "There is an NVIDIA GPU that can't be reached, so runs use the CPU.", _reach(trouble))
+    return Finding("ok", "None found, so runs use the CPU.")
+
+
+def _ask_the_driver() -> tuple[int, int | None]:
+    """The number of cards, hidden ones too, and NVML's error."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return 0, error.value
+    try:
+        return nvml.ask(pynvml.nvmlDeviceGetCount) or 0, None
+    finally:
+        nvml.ask(pynvml.nvmlShutdown)
+
+
+def _card_on_the_bus() -> bool:
+    for device in PCI.glob("*"):
+        with suppress(OSError):
+            if (device / "vendor").read_text().strip() == _NVIDIA and (device / "class").read_text()[:4] == _DISPLAY:
+                return True
+    return False
+
+
+def _reach(trouble: int | None) -> str:
+    if trouble == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+        return "The driver was updated while its older module is loaded: restart the machine."
+    if os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER"):
+        return "Start the container with --nv."
+    if os.environ.get("WINDTUNNEL_IN_CONTAINER") or Path("/.dockerenv").exists():
+        return "Start the container with --gpus all, which needs the driver and NVIDIA's Container Toolkit on the host."
+    if os.environ.get("SLURM_JOB_ID"):
+        return "Ask Slurm for a GPU, as with --gres=gpu:1."
+    return "Install or load NVIDIA's driver, until `nvidia-smi` lists the card."
+
+
+def driver(machine: Machine) -> Iterator[Finding]:
+    refusals = list(machine_refusals(machine))
+    yield from (Finding("problem", refusal, _IN_A_CHECKOUT) for refusal in refusals)
+    if machine.gpus and machine.driver and not refusals:
+        yield Finding("ok", f"{machine.driver} suits PyTorch's CUDA {machine.libraries['cuda']}.")
+
+
+def pytorch(machine: Machine, on_gpu: bool) -> Finding:
+    """In a process of its own: a broken install can crash, and a broken driver can hang."""
+    devices = [f"cuda:{index}" for index in range(len(machine.gpus)) if on_gpu] or ["cpu"]
+    command = [sys.executable, "-c", _TRY_PYTORCH, *devices]
+    name = f"torch {machine.libraries.get('torch', '')}".strip()
+    try:
+        done = subprocess.run(
+            command, env=child_environment(), capture_output=True, text=True, errors="replace", timeout=PATIENCE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        remedy = "Try again; if it stays so, check that `nvidia-smi` answers and that the disk is not overloaded."
+        return Finding("problem", f"{name} did not start in {PATIENCE_SECONDS} seconds.", remedy)
+    if done.returncode == 0:
+        return Finding("ok", f"{name} computes on {', '.join(devices)}.")
+    errors = [line for line in done.stderr.splitlines() if "Error" in line.partition(":")[0]]
+    cause = errors[-1][:300].rstrip(".") if errors else f"it ended with status {done.returncode}"
+    return Finding("problem", f"{name} fails: {cause}.", _mend(cause))
+
+
+def _mend(cause: str) -> str:
+    if "out of memory" in cause or "busy or unavailable" in cause:
+        return "Another program holds the GPU: end it, or choose another card with CUDA_VISIBLE_DEVICES."
+    if "no kernel image" in cause:
+        return "This build has no code for the card. Install one for its CUDA: 12.6 up to the V100, else 13."
+    return _REINSTALL

@@ -1,0 +1,151 @@
+"""Gives a user's own project the pipeline. It only creates files, and adds lines to the ignore files."""
+
+import logging
+import os
+import shlex
+import subprocess
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from windtunnel.cli import template
+from windtunnel.config.errors import BadInput
+from windtunnel.config.load import FIELDS, known_keys, read_mapping
+
+log = logging.getLogger(__name__)
+ASIDE = "windtunnel-pipeline"
+NO_GIT = b"[core]\n    no_scm = true\n"
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Your project, or a new folder.")] = Path(),
+) -> None:
+    """Give your own project the DVC pipeline, overwriting nothing."""
+    folder = folder.expanduser()
+    if (folder / "src/windtunnel/cli/init.py").exists() and (folder / "dvc.yaml").exists():
+        print(f"{folder.absolute()} is a copy of Windtunnel, which has the pipeline already.")
+        return
+    folder = _place(folder)
+    written = [name for name, content in template.files().items() if _create(folder / name, content)]
+    extended = [name for name, lines in _ignored().items() if _add_lines(folder / name, lines)]
+    has_git = _has_git(folder)
+    _tell_dvc_about_git(folder, has_git)
+    template.notice_an_old_edition(folder / "dvc.yaml")
+    _notice_missing_keys(folder / "params.yaml")
+    for verb, names in (("Wrote", written), ("Added lines to", extended)):
+        if names:
+            print(f"{verb} {', '.join(str(folder / name) for name in names)}")
+    if not written and not extended:
+        print(f"{folder.absolute()} has the pipeline already.")
+    print(_next_steps(folder, has_git))
+
+
+def _place(folder: Path) -> Path:
+    """The folder itself, or one of the pipeline's own inside it."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise BadInput(f"{existing} is not a folder that you can write to. Choose another.")
+    if (obstacle := _obstacle(folder)) is None and template.edition_of(folder / ASIDE / "dvc.yaml") is None:
+        return folder
+    if second := _obstacle(folder / ASIDE):
+        raise BadInput(f"{folder / ASIDE / second} is in the pipeline's way. Give `windtunnel init` a new folder.")
+    if obstacle:
+        log.warning("%s is your own, so the pipeline goes in %s.", folder / obstacle, folder / ASIDE)
+    return folder / ASIDE
+
+
+def _obstacle(folder: Path) -> str | None:
+    """What the user has at a path that the pipeline would read as its own, or DVC would delete."""
+    paths = [*template.files(), *template.outputs()]
+    for parent in {parent for path in paths for parent in Path(path).parents}:
+        if os.path.lexists(folder / parent) and not (folder / parent).is_dir():
+            return str(parent)
+    if template.edition_of(folder / "dvc.yaml"):
+        return None
+    if os.path.lexists(folder / "dvc.yaml"):
+        return "dvc.yaml"
+    launcher = f"{template.STAGES}/stage.py"
+    if os.path.lexists(folder / launcher):  # of an earlier init, whose dvc.yaml was moved away to be renewed
+        return None if b"windtunnel.cli.template" in (folder / launcher).read_bytes() else launcher
+    if os.path.lexists(folder / "params.yaml") and _keys(folder / "params.yaml") is None:
+        return "params.yaml"
+    ran = all((folder / "results" / name).exists() for name in ("plan.json", "summary.json", "report.html"))
+    ran = ran and _git(folder, "ls-files", "--error-unmatch", "results") != 0  # committed ones are the user's to keep
+    taken = [path for path in ("dvc.lock", *template.outputs()) if os.path.lexists(folder / path)]
+    return next((path for path in taken if not (ran and path.startswith("results/"))), None)
+
+
+def _keys(params: Path) -> set[str] | None:
+    """None for a file that is not Windtunnel's."""
+    try:
+        return set(known_keys(read_mapping(params), params.name))
+    except (BadInput, OSError):
+        return None
+
+
+def _notice_missing_keys(params: Path) -> None:
+    keys = None if params.read_bytes() == template.files()["params.yaml"] else _keys(params)
+    if keys is not None and (missing := FIELDS.keys() - keys):
+        log.warning(
+            "Your params.yaml leaves %d keys at their defaults. DVC sets a key that it lacks with a plus: -S +%s=...",
+            len(missing),
+            next(key for key in FIELDS if key in missing),
+        )
+
+
+def _create(path: Path, content: bytes) -> bool:
+    if os.path.lexists(path):
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        file.write(content)
+    return True
+
+
+def _ignored() -> dict[str, list[str]]:
+    """Each output by name: build/ and results/ may hold the user's files too."""
+    outputs = [f"/{path}" for path in template.outputs()]
+    return {".gitignore": ["/.windtunnel/", "/dvc_plots/", *outputs], ".dvcignore": ["/.windtunnel", "/.venv"]}
+
+
+def _add_lines(path: Path, lines: list[str]) -> bool:
+    old = path.read_bytes() if path.exists() else b""
+    new = [line.encode() for line in lines if line.encode() not in old.splitlines()]
+    if new:
+        end = b"\r\n" if b"\r\n" in old else b"\n"
+        gap = [b""] * (bool(old) + (old[-1:] not in (b"", b"\n")))
+        with path.open("ab") as file:
+            file.write(end.join([*gap, b"# Windtunnel", *new, b""]))
+    return bool(new)
+
+
+def _has_git(folder: Path) -> bool:
+    """DVC refuses a pipeline that git ignores, and so such a folder counts as having no git."""
+    return _git(folder, "check-ignore", "dvc.yaml") == 1
+
+
+def _git(folder: Path, *words: str) -> int | None:
+    try:
+        return subprocess.run(["git", *words], cwd=folder, capture_output=True).returncode
+    except OSError:
+        return None
+
+
+def _tell_dvc_about_git(folder: Path, has_git: bool) -> None:
+    local = folder / ".dvc" / "config.local"
+    if not has_git:
+        if not _create(local, NO_GIT) and b"no_scm" not in local.read_bytes() + local.with_name("config").read_bytes():
+            log.warning("DVC needs to be told that there is no git: run `dvc config --local core.no_scm true`.")
+    elif local.is_file() and local.read_bytes() == NO_GIT:
+        local.unlink()
+
+
+def _next_steps(folder: Path, has_git: bool) -> str:
+    where = "" if folder.samefile(".") else f"`cd {shlex.quote(str(folder))}`, "
+    if has_git:
+        return f"Next, {where}commit these files, and run `dvc repro` or `dvc exp run -S KEY=VALUE`."
+    return (
+        f"Next, {where}run `dvc repro`. Git does not track this folder, and `dvc exp run` needs it to: "
+        "run `git init` and `windtunnel init` there, then commit."
+    )
