@@ -1,6 +1,7 @@
 """Made-up results of every shape that a report must cope with. Their summaries are the real code's."""
 
 import random
+from functools import cache
 from itertools import product
 
 from builders import make_failure, make_machine, make_observed, make_plan, make_trial, make_variant
@@ -92,7 +93,7 @@ def typical():
 
 def on_cpu():
     machine = make_machine()
-    changes = {"launch.device": "cpu", "data.name": "digits", "model.name": "tiny"}
+    changes = {"launch.device": "cpu", "data.name": "digits", "model.name": "tiny", "model.stem": "original"}
     variants = [make_variant("tutorial", changes), make_variant("tuned", changes | {"train.data_on_device": True})]
     unknown = {"machine": machine, "peak_gpu_bytes": None, "energy_joules": None}
     trials = []
@@ -145,4 +146,40 @@ def synthetic():
     return simple(("plain", 50, 0.1), ("mixed", 30, 0.1), changes={"data.name": "synthetic"})
 
 
-SAMPLES = {make.__name__: make for make in (typical, on_cpu, grid, awkward, all_failed, single, synthetic)}
+def sweep():
+    """Shares of the data by batch by GPUs. The batch of 512 runs out of memory on one GPU."""
+    variants, trials, profiles = [], [], []
+    for fraction, batch, gpus in product((1.0, 0.1), (128, 512, 2048), (1, 4)):
+        changes = {"data.fraction": fraction, "train.batch_size": batch, "launch.processes": gpus}
+        name, samples = f"{fraction:g} {batch} x{gpus}", round(50_000 * fraction)
+        variants.append(variant := make_variant(name, changes | {"train.epochs": 1}, train_samples=samples))
+        if (batch, gpus) == (512, 1):
+            trials.append(make_failure(variant, 0, "out_of_memory", "Lower the batch."))
+            continue
+        peaks = [(batch + 64 * (rank == 0)) * 2**23 for rank in range(gpus)]
+        seconds = 9 + 900 * fraction / (batch**0.3 * gpus**0.9)
+        trials += rounds_of(variant, seconds, setup=9, peak_gpu_bytes=peaks[0], peak_gpu_bytes_by_device=peaks)
+        profile = profile_of(trials[-1], variant, 1, 0.2, 5 + batch / 16, gpus - 1, 1)
+        step = profile.step.model_copy(update={"operator_cpu_bytes": batch * 12_288, "operator_gpu_bytes": 2**31})
+        profiles.append(profile.model_copy(update={"step": step}))
+    return results_of(make_plan(variants, machine=make_machine(*[(9, 0)] * 4)), trials, profiles)
+
+
+def models():
+    """Two models on two data sets; the smaller model is faster, and no less accurate."""
+    variants, trials = [], []
+    for (data, accuracy), (model, seconds) in product(
+        (("cifar10", 0.91), ("cifar100", 0.7)), (("vgg19", 80), ("resnet18", 30))
+    ):
+        changes = {"model.name": model, "model.pretrained": True, "model.stem": "original", "data.name": data}
+        cell, usual = {"data.name": data, "model.name": model}, {"data.mean": [0.5] * 3, "data.std": [0.25] * 3}
+        variants.append(variant := make_variant(f"{model} {data}", changes | usual, cell=cell))
+        trials += rounds_of(variant, seconds, accuracy, spread=1e-4, **on_card(variant, 90, 300, 1))
+    return results_of(make_plan(variants), trials)
+
+
+# Results are never changed, so the tests share them.
+SAMPLES = {
+    make.__name__: cache(make)
+    for make in (typical, on_cpu, grid, awkward, all_failed, single, synthetic, sweep, models)
+}

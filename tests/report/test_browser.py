@@ -1,5 +1,6 @@
 import math
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 from report.samples import SAMPLES
@@ -16,21 +17,35 @@ SMALLEST_TEXT = """() => Math.min(...[...document.querySelectorAll('main *')]
     .map(node => parseFloat(getComputedStyle(node).fontSize) * (node.getScreenCTM?.().a ?? 1)))"""
 
 
+@pytest.fixture(scope="module")
+def tab(browser):
+    """Gives a page, and all that it complained of and asked for. Each page costs a process, so they are shared."""
+
+    @cache
+    def new(**options):
+        page, problems, requests = browser.new_context(offline=True, **options).new_page(), [], []
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda problem: problems.append(problem))
+        page.on("request", lambda request: requests.append(request.url))
+        return page, problems, requests
+
+    return new
+
+
 @pytest.fixture
-def opened(browser, tmp_path):
+def opened(tab, tmp_path):
     @contextmanager
     def open_report(results, viewport, **options):
         path = tmp_path / "report.html"
         path.write_text(to_html(describe(results)), encoding="utf-8")
-        with browser.new_context(viewport=viewport, offline=True, **options) as context:
-            page, problems, requests = context.new_page(), [], []
-            for event in ("console", "pageerror", "dialog"):
-                page.on(event, lambda problem: problems.append(problem))
-            page.on("request", lambda request: requests.append(request.url))
-            page.goto(path.as_uri())
-            yield page
-            assert problems == []
-            assert requests == [path.as_uri()]
+        page, problems, requests = tab(**options)
+        del problems[:], requests[:]
+        page.emulate_media(media="screen")
+        page.set_viewport_size(viewport)
+        page.goto(path.as_uri())
+        yield page
+        assert problems == []
+        assert requests == [path.as_uri()]
 
     return open_report
 

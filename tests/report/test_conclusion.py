@@ -68,7 +68,8 @@ def test_failures_are_part_of_the_answer():
 
 def test_the_setting_says_what_the_figures_are_good_for():
     assert sentence(SAMPLES["typical"]()) == (
-        "The study trains ResNet-18 on CIFAR-10 for 10 epochs, in 3 rounds, on NVIDIA H100 80GB HBM3."
+        "The study trains ResNet-18 (small-image stem) on CIFAR-10 for 10 epochs, "
+        "in 3 rounds, on NVIDIA H100 80GB HBM3."
     )
     stand_in = sentence(SAMPLES["on_cpu"]())
     assert "the tiny CNN on scikit-learn's digits" in stand_in

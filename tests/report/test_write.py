@@ -1,4 +1,5 @@
 import html
+import io
 import logging
 import re
 import warnings
@@ -15,9 +16,9 @@ from report.samples import AWKWARD, SAMPLES, results_of, rounds_of
 
 from windtunnel.config.errors import BadInput
 from windtunnel.config.params import Params, VerdictParams
-from windtunnel.report.blocks import Code, Notes, Page, Paragraph, Table
+from windtunnel.report.blocks import Bars, Code, Lines, Notes, Page, Paragraph, Table
 from windtunnel.report.content.page import describe
-from windtunnel.report.render import look
+from windtunnel.report.render import figures, look
 from windtunnel.report.render.markdown import to_markdown
 from windtunnel.report.render.web import to_html
 from windtunnel.report.wording import one_line
@@ -41,6 +42,28 @@ def texts(sample):
     return both(SAMPLES[sample]())
 
 
+def layout(chart):
+    """What decides where a chart's ink ends. Charts that agree in it differ only in their values."""
+    if isinstance(chart, Bars):
+        return tuple(row.label for row in chart.rows), tuple(chart.parts)
+    if isinstance(chart, Lines):
+        return tuple(series.label for series in chart.series), chart.x_title, len(chart.title) > 45
+    return repr(chart)
+
+
+@pytest.fixture
+def each_layout_once(monkeypatch):
+    drawn, draw = {}, figures.to_png
+
+    def remembering(chart):
+        if layout(chart) not in drawn:
+            drawn[layout(chart)] = draw(chart)
+        return drawn[layout(chart)]
+
+    monkeypatch.setattr(figures, "to_png", remembering)
+
+
+@pytest.mark.usefixtures("each_layout_once")
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_every_kind_of_study_is_written_whole_and_without_a_warning(sample, tmp_path, caplog):
     results = SAMPLES[sample]()
@@ -51,8 +74,8 @@ def test_every_kind_of_study_is_written_whole_and_without_a_warning(sample, tmp_
     linked = re.findall(r"\]\(figures/([\w-]+\.png)\)", (tmp_path / "report.md").read_text())
     assert "verdicts.png" in linked
     assert sorted(linked) == sorted(path.name for path in (tmp_path / "figures").iterdir())
-    for name in linked:
-        pixels = np.asarray(Image.open(tmp_path / "figures" / name).convert("L"))
+    for content, name in {(tmp_path / "figures" / name).read_bytes(): name for name in linked}.items():
+        pixels = np.asarray(Image.open(io.BytesIO(content)).convert("L"))
         assert pixels.min() < 100
         assert min(pixels[[0, -1]].min(), pixels[:, [0, -1]].min()) == 255, f"{name} is cut off"
     for text in texts(sample):
@@ -103,10 +126,10 @@ def test_a_compile_shows_when_it_pays_and_a_missed_target_has_no_time():
         assert "compiled 0 of 3 trials missed" in text
 
 
-def test_the_main_figure_puts_each_mark_where_its_axis_says(tmp_path):
+def test_the_main_figure_puts_each_mark_where_its_axis_says():
     results = SAMPLES["typical"]()
-    write_report(results, tmp_path)
-    pixels = np.asarray(Image.open(tmp_path / "figures" / "verdicts.png").convert("RGB"))[:, :730]
+    png = figures.to_pngs([next(describe(results).charts())])["verdicts"]
+    pixels = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))[:, :730]
 
     def centres(tone):
         """Only a marker is a solid block: text and lines are thinner."""
@@ -139,7 +162,8 @@ def test_any_text_reads_the_same_in_markdown(text):
 
 
 def test_only_our_stale_figures_are_removed_and_a_rerun_gives_the_same_bytes(tmp_path):
-    write_report(SAMPLES["single"](), tmp_path)
+    write_report(SAMPLES["synthetic"](), tmp_path)
+    assert (tmp_path / "figures" / "time-split.png").exists()
     Image.new("RGB", (2, 2)).save(tmp_path / "figures" / "mine.png")
     (tmp_path / "figures" / "broken.png").write_text("not a picture")
     write_report(SAMPLES["all_failed"](), tmp_path)

@@ -77,6 +77,7 @@ def _check_folders(first: Path, second: Path, reference: str | None) -> None:
 def _variant_lines(variant: "VariantComparison") -> list[str]:
     from windtunnel.report import numbers as n
     from windtunnel.report.terminal import printable
+    from windtunnel.report.wording import other_work
 
     estimate, first, second = variant.speedup.estimate, variant.first_means, variant.second_means
     speedup = "" if estimate is None else f"{estimate:.2f}x, "
@@ -86,6 +87,7 @@ def _variant_lines(variant: "VariantComparison") -> list[str]:
         *dict.fromkeys((variant.time_reason, variant.accuracy_reason)),
     ]
     verdicts = f"{variant.name}: {speedup}time {variant.time_verdict}, accuracy {variant.accuracy_verdict}"
+    verdicts += f" ({other_work(variant)})" if variant.differs_in else ""
     return [printable(verdicts), *(f"  {printable(line)}" for line in details)]
 
 

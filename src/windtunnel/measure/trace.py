@@ -86,7 +86,7 @@ class Trace:
             talk = min(max(exposed, 0.0), step_seconds - wait)
             rest = step_seconds - wait - talk
             return StepSplit(data_wait=wait, copies=None, compute=rest, communication=talk, launch_gaps=None)
-        copies = [span for span in self._of("gpu_memcpy") if "DtoD" not in span.name]
+        copies = [span for span in self._of("gpu_memcpy") if "DtoD" not in span.name and "PtoP" not in span.name]
         hidden = {*copies, *self._collectives()}
         work = [span for span in self._of("kernel", "gpu_memset", "gpu_memcpy") if span not in hidden]
         compute, with_copies, busy = (
@@ -107,7 +107,8 @@ class Trace:
 
     def _collectives(self) -> list[Span]:
         nccl = [span for span in self._of("kernel") if span.name.startswith("nccl")]
-        return nccl + [span for span in self._of("user_annotation") if span.name.startswith("gloo:")]
+        between_cards = [span for span in self._of("gpu_memcpy") if "PtoP" in span.name]  # DataParallel's
+        return nccl + between_cards + [span for span in self._of("user_annotation") if span.name.startswith("gloo:")]
 
 
 def _by_thread(spans: Iterable[Span]) -> list[list[Span]]:

@@ -16,16 +16,25 @@ STANDINGS = {
 
 
 def conclusion(summary: Summary) -> str:
-    reference, others = summary.variant(summary.reference), rivals(summary)
     if not any(variant.finished for variant in summary.variants):
         failures = sum((Counter(variant.failures) for variant in summary.variants), Counter[str]())
         return f"There is no answer, as no trial finished{': ' if failures else ''}{endings(failures)}."
+    apart = [variant for variant in summary.variants if variant.differs_in]
+    if apart and not peers(summary):
+        return _other_work(summary.variants) + _doubts(summary.variants)
+    return _among_peers(summary) + (f" {_left_aside(apart)}" if apart else "")
+
+
+def _among_peers(summary: Summary) -> str:
+    reference, others = summary.variant(summary.reference), peers(summary)
     if not reference.finished:
         return f"There is no verdict, as no trial of the reference, {named(reference.name)}, finished."
+    if reference.resumed == reference.finished:
+        return _untimed(reference, alone=not others)
     if not others:
         return _alone(reference) + _doubts([reference])
     if winner := front_runner(summary):
-        return _faster(winner, summary) + _doubts([winner, reference])
+        return _faster(winner, summary) + _without_times(others) + _doubts([winner, reference])
     if max(variant.pairs for variant in others) == 1:
         return _one_pair(others, reference) + _doubts(summary.variants)
     return _none_faster(others, summary) + _doubts(summary.variants)
@@ -35,12 +44,17 @@ def rivals(summary: Summary) -> list[VariantSummary]:
     return [variant for variant in summary.variants if variant.name != summary.reference]
 
 
+def peers(summary: Summary) -> list[VariantSummary]:
+    """The rivals that train the reference's model on its data."""
+    return [variant for variant in rivals(summary) if not variant.differs_in]
+
+
 def front_runner(summary: Summary) -> VariantSummary | None:
     """The best variant; without one, the fastest of the faster ones, those that lost accuracy last."""
     if summary.best is not None:
         return summary.variant(summary.best)
-    faster = [variant for variant in rivals(summary) if variant.time_verdict == "faster"]
-    return max(faster, key=lambda v: (v.accuracy_verdict != "lost", _gain(v)), default=None)
+    faster = [variant for variant in peers(summary) if variant.time_verdict == "faster"]
+    return max(faster, key=lambda v: (not v.not_learned, v.accuracy_verdict != "lost", _gain(v)), default=None)
 
 
 def timing_only(variant: VariantSummary) -> bool:
@@ -52,27 +66,75 @@ def _gain(variant: VariantSummary) -> float:
 
 
 def _alone(variant: VariantSummary) -> str:
-    reached = "" if timing_only(variant) else f" and reaches {n.percent(variant.means.accuracy)} accuracy"
+    reached = "" if timing_only(variant) else f" and {_reaches(variant)}"
     time = n.duration(variant.means.seconds.total)
     return f"{named(variant.name)} takes {time} from start to finish{reached}; no other variant was compared with it."
+
+
+def _reaches(variant: VariantSummary) -> str:
+    return f"reaches {n.percent(variant.means.accuracy)} accuracy"
+
+
+def _untimed(reference: VariantSummary, alone: bool) -> str:
+    name, remedy = named(reference.name), "Measure again with --fresh."
+    if not alone:
+        return f"There is no verdict on time, as every finished trial of the reference, {name}, was resumed. {remedy}"
+    reached = "" if timing_only(reference) else f" It {_reaches(reference)}."
+    return f"{name} has no time, as every finished trial of it was resumed.{reached} {remedy}"
+
+
+def _without_times(others: Sequence[VariantSummary]) -> str:
+    """Any of them may be faster than the winner."""
+    names = [named(variant.name) for variant in others if variant.resumed_pairs and not variant.pairs]
+    return f" Resumed trials left {n.listed(names)} without a time." if names else ""
+
+
+def _differing(variants: Sequence[VariantSummary]) -> list[str]:
+    kinds = {kind for variant in variants for kind in variant.differs_in}
+    return ["model"] * ("model" in kinds) + ["data"] * bool(kinds - {"model"})
+
+
+def _left_aside(apart: Sequence[VariantSummary]) -> str:
+    what = " or ".join(_differing(apart))
+    if len(apart) == 1:
+        return f"{named(apart[0].name)} differs in its {what}, so its time is that of other work."
+    return f"{len(apart)} more variants differ in their {what}, so their times are those of other work."
+
+
+def _other_work(variants: Sequence[VariantSummary]) -> str:
+    said = f"The variants differ in their {' or '.join(_differing(variants))}, so a shorter time is no free speed-up."
+    timed = sorted((seconds, v.name) for v in variants if (seconds := v.means.seconds.total) is not None)
+    if len(timed) > 1:
+        first, last = (f"{n.duration(seconds)} ({name})" for seconds, name in (timed[0], timed[-1]))
+        said += f" Their mean times run from {first} to {last}."
+    if any("test_set" in variant.differs_in for variant in variants):
+        return f"{said} Accuracies on different data sets are not compared."
+    scored = [(v.means.accuracy, v.name) for v in variants if v.means.accuracy is not None and not timing_only(v)]
+    if len(scored) > 1:
+        first, last = (f"{n.percent(accuracy)} ({name})" for accuracy, name in (min(scored), max(scored)))
+        said += f" Their accuracies run from {first} to {last}."
+    return said
 
 
 def _faster(winner: VariantSummary, summary: Summary) -> str:
     speed = (
         f"{named(winner.name)} is {n.times(_gain(winner))} as fast as {named(summary.reference)} from start to finish"
     )
-    faster = [variant for variant in rivals(summary) if variant.time_verdict == "faster"]
+    faster = [variant for variant in peers(summary) if variant.time_verdict == "faster"]
     top = max(faster, key=_gain)
     if _gain(top) <= _gain(winner):
         return f"{speed}, {_accuracy(winner, summary)}."
     catch = "loses accuracy" if top.accuracy_verdict == "lost" else "its accuracy is unresolved"
+    catch = "did not learn" if top.not_learned else catch
     return f"{speed}, {_accuracy(winner, summary)}; {named(top.name)} reaches {n.times(_gain(top))}, but {catch}."
 
 
 def _accuracy(variant: VariantSummary, summary: Summary) -> str:
     loss = allowed_loss(summary.rules)
     if timing_only(variant):
-        return "on synthetic data, which says nothing of accuracy"
+        return "in a run for timing only, which says nothing of accuracy"
+    if variant.not_learned:
+        return "but it did not learn"
     if variant.accuracy_verdict == "kept":
         return f"and keeps accuracy (a loss above {loss} is ruled out)"
     if variant.accuracy_verdict == "lost":
@@ -108,7 +170,12 @@ def _none_faster(others: Sequence[VariantSummary], summary: Summary) -> str:
 
 def _doubts(variants: Sequence[VariantSummary]) -> str:
     """What the sentence must not be quoted without."""
-    failed = sum(variant.trials - variant.finished for variant in variants)
+    counts = {
+        "did not finish": sum(variant.trials - variant.finished for variant in variants),
+        "did not learn": sum(variant.not_learned for variant in variants),
+        "had to resume, and gave no time": sum(variant.resumed for variant in variants),
+    }
+    troubles = "; ".join(f"{count} {what}" for what, count in counts.items() if count)
     trials = sum(variant.trials for variant in variants)
-    doubts = f" Of the {trials} trials behind this, {failed} did not finish." if failed else ""
+    doubts = f" Of the {trials} trials behind this, {troubles}." if troubles else ""
     return doubts + (" The timings are flagged as noisy." if any(v.noise for v in variants) else "")

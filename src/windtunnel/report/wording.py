@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from windtunnel.report import numbers as n
-from windtunnel.study.verdicts.summary import Effect, Interval, Rules, VariantSummary
+from windtunnel.study.verdicts.summary import Comparison, Effect, Interval, Rules, VariantSummary
 
 ENDINGS = {
     "ok": "finished",
@@ -68,6 +68,16 @@ def endings(failures: dict[str, int]) -> str:
 
 def unfinished(variant: VariantSummary) -> str:
     return "no trial finished" if variant.trials else "not run"
+
+
+def mean_time(variant: VariantSummary) -> str:
+    return "resumed" if variant.resumed == variant.finished > 0 else n.duration(variant.means.seconds.total)
+
+
+def other_work(one: Comparison) -> str:
+    """Such as `other model`; empty for the same work."""
+    kinds = [kind for kind in ("model", "data") if kind in one.differs_in] or ["data"] * bool(one.differs_in)
+    return f"other {n.listed(kinds)}" if kinds else ""
 
 
 def gathered(notes: Iterable[tuple[str, str]], variants: int, most: int | None = None) -> list[tuple[str, str]]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from windtunnel.config.errors import BadInput
 from windtunnel.config.files import write_atomically
 from windtunnel.report.content.page import describe
-from windtunnel.report.render.figures import to_png
+from windtunnel.report.render.figures import to_pngs
 from windtunnel.report.render.markdown import to_markdown
 from windtunnel.report.render.sheet import is_ours
 from windtunnel.report.render.web import to_html
@@ -14,7 +14,7 @@ from windtunnel.study.results import Results
 
 def write_report(results: Results, out: Path) -> None:
     page = describe(results)
-    figures = {out / "figures" / f"{chart.name}.png": to_png(chart) for chart in page.charts()}
+    figures = {out / "figures" / f"{name}.png": png for name, png in to_pngs(page.charts()).items()}
     texts = {out / "report.md": to_markdown(page), out / "report.html": to_html(page)}
     try:
         for path in figures:

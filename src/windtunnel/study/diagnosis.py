@@ -7,6 +7,7 @@ from windtunnel.measure.peaks import peak_flops
 from windtunnel.study.plan import Variant
 from windtunnel.study.record import Bottleneck, Diagnosis
 from windtunnel.study.resolve import best_amp, best_workers
+from windtunnel.study.verdicts.work import cards
 
 # An overhead is the bottleneck from this share of the step; below it, removing it gains little.
 THRESHOLD = 0.2
@@ -17,6 +18,7 @@ _SPENT: dict[Bottleneck, str] = {
     "launch": "with the GPU idle, waiting for the host to launch its next kernel",
     "compute": "computing",
 }
+Advice = dict[Bottleneck, dict[str, bool]]  # switches in the order to try them, and whether each applies
 
 
 def diagnose(step: StepProfile, config: Config, variant: Variant, machine: Machine) -> Diagnosis:
@@ -36,40 +38,71 @@ def diagnose(step: StepProfile, config: Config, variant: Variant, machine: Machi
     peak = peak_flops(machine.gpus[0].name, config.train.amp) if machine.gpus else None
     return Diagnosis(
         bottleneck=bottleneck,
-        explanation=f"{share:.0%} of a step is spent {_SPENT[bottleneck]}.",
+        explanation=f"{share:.0%} of a step is spent {_spent(bottleneck, config)}.",
         try_next=_try_next(bottleneck, config, variant, machine),
         flops_per_second=flops,
-        peak_share=flops / (peak * config.launch.processes) if flops and peak else None,
+        peak_share=flops / (peak * cards(config.launch, machine)) if flops and peak else None,
         ceiling_share=step.images_per_second / step.ceiling_images_per_second,
     )
 
 
+def _spent(bottleneck: Bottleneck, config: Config) -> str:
+    if bottleneck == "data" and config.data.stream:
+        return "waiting for images to be read from disk and decoded"
+    if bottleneck == "copies" and config.train.activations == "offload":
+        return "copying activations and batches between the GPU and the host"
+    if bottleneck == "communication" and config.launch.data_parallel:
+        return "copying the model, batches and gradients between GPUs"
+    return _SPENT[bottleneck]
+
+
 def _try_next(bottleneck: Bottleneck, config: Config, variant: Variant, machine: Machine) -> str | None:
-    train, on_gpu = config.train, bool(machine.gpus)
-    capability = min((gpu.capability for gpu in machine.gpus), default=(0, 0))
-    amp, workers = best_amp(capability, variant.has_batch_norm), best_workers(machine, config.launch.processes)
-    can_compile = machine.can_compile and (not on_gpu or capability >= (7, 0))
-    larger = f"train.batch_size={2 * train.batch_size}"
-    worth_trying: dict[Bottleneck, dict[str, bool]] = {
+    feeding = bottleneck in ("data", "copies")
+    worth_trying = (_for_feeding if feeding else _for_stepping)(config, variant, machine)[bottleneck]
+    return next((switch for switch, untried in worth_trying.items() if untried), None)
+
+
+def _for_feeding(config: Config, variant: Variant, machine: Machine) -> Advice:
+    train, streamed, processes = config.train, config.data.stream, config.launch.processes
+    workers = best_workers(machine, processes)
+    if streamed and workers <= train.num_workers:  # decoding can use more workers than a loader usually does
+        workers = min(2 * train.num_workers, machine.cores // processes - 1)
+    can_move = not (train.data_on_device or streamed)
+    return {
         "data": {
-            "train.data_on_device=true": not train.data_on_device,
+            "train.data_on_device=true": can_move,
             f"train.num_workers={workers}": workers > train.num_workers,
+            "data.stream=auto": streamed and "data.stream" not in variant.automatic,
         },
         "copies": {
-            "train.pin_memory=true": not train.pin_memory,
-            "train.data_on_device=true": not train.data_on_device,
+            "train.activations=recompute": train.activations == "offload",
+            "train.pin_memory=true": not (train.pin_memory or train.data_on_device),
+            "train.data_on_device=true": can_move,
         },
-        "communication": {f"train.accumulation={2 * train.accumulation}": True},
+    }
+
+
+def _for_stepping(config: Config, variant: Variant, machine: Machine) -> Advice:
+    train, on_gpu, threaded = config.train, bool(machine.gpus), bool(config.launch.data_parallel)
+    capability = min((gpu.capability for gpu in machine.gpus), default=(0, 0))
+    amp = best_amp(capability, variant.has_batch_norm)
+    traceable = not threaded and train.activations == "keep"
+    can_compile = traceable and machine.can_compile and (not on_gpu or capability >= (7, 0))
+    larger = f"train.batch_size={2 * train.batch_size}"
+    return {
+        # DataParallel exchanges everything in each pass, so accumulating saves it nothing.
+        "communication": {"launch.data_parallel=0": threaded, f"train.accumulation={2 * train.accumulation}": True},
         "launch": {
-            "train.cuda_graph=true": not variant.config.train.cuda_graph,
+            "launch.data_parallel=0": threaded,
+            "train.cuda_graph=true": traceable and not variant.config.train.cuda_graph,
             "train.fused_optimizer=true": not train.fused_optimizer,
             larger: True,
         },
         "compute": {
             f"train.amp={amp}": amp != "off" and train.amp not in ("fp16", "bf16"),
             "train.channels_last=auto": not train.channels_last and "train.channels_last" not in variant.automatic,
+            "train.activations=keep": train.activations == "recompute",
             "train.compile=true": can_compile and not variant.config.train.compile,
             larger: on_gpu,
         },
     }
-    return next((switch for switch, untried in worth_trying[bottleneck].items() if untried), None)

@@ -34,6 +34,7 @@ def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
 
     traced = min(count, MOST_TRACED_STEPS)
     trace = Trace(_trace(trainer, traced, trace_path), traced, ranks.on_gpu)
+    operator_cpu, operator_gpu = _operator_bytes(trainer)
     return StepProfile(
         steps=traced,
         cpu_seconds=trace.cpu_seconds(),
@@ -46,6 +47,8 @@ def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
         top_kernels=trace.top_kernels(),
         images_per_second=shape.samples / step_seconds,
         ceiling_images_per_second=shape.samples / ceiling_seconds,
+        operator_cpu_bytes=operator_cpu,
+        operator_gpu_bytes=operator_gpu,
     )
 
 
@@ -81,11 +84,28 @@ def _ceiling(trainer: Trainer, count: int) -> float:
     return _seconds_per_step(trainer, _steps(trainer, fixed), count)
 
 
+def _activities(trainer: Trainer) -> list[ProfilerActivity]:
+    return [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if trainer.ranks.on_gpu else [])]
+
+
+def _operator_bytes(trainer: Trainer) -> tuple[int | None, int | None]:
+    """On the host and on the GPU. Recording allocations slows a step, so this trace is a second one."""
+    if trainer.graph is not None:  # a replay runs no operator
+        return None, None
+    steps = _steps(trainer, trainer.feed)
+    _seconds_per_step(trainer, steps, 1)
+    with profile(activities=_activities(trainer), profile_memory=True) as profiler:
+        next(steps)
+    operators = [row for row in profiler.key_averages() if not row.key.startswith("[")]  # not [memory], the rest
+    host = max([0, *(row.self_cpu_memory_usage for row in operators)])
+    device = max([0, *(row.self_device_memory_usage for row in operators)])
+    return host, device or None  # a step on a GPU allocates, so 0 would mean that it went unseen
+
+
 def _trace(trainer: Trainer, count: int, path: Path) -> list[dict]:
     steps = _steps(trainer, trainer.feed)
     _seconds_per_step(trainer, steps, 1)  # starting the epoch is no part of a step
-    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if trainer.ranks.on_gpu else [])]
-    with profile(activities=activities) as profiler:
+    with profile(activities=_activities(trainer)) as profiler:
         if trainer.ranks.backend:
             trainer.ranks.wait()  # or waiting for another rank's profiler to start would count as communication
         with record_function(TRACED):

@@ -6,18 +6,20 @@ from windtunnel.report import numbers as n
 from windtunnel.report.blocks import Block, Notes, folded
 from windtunnel.report.wording import ENDINGS, gathered
 from windtunnel.study.results import Results
+from windtunnel.study.verdicts.means import timed
 
 SHOWN = 6  # notes; the rest are folded. Failures and noise never are.
+GRAVE = ("failed", "resumed", "remark")
 UNEVEN = 1.25  # a variant's slowest trial over its fastest
 
 
 def caveats(results: Results) -> list[Block]:
     plan, variants, count = results.plan, results.summary.variants, len(results.plan.variants)
-    failed = [(v.name, note.text) for v in variants for note in v.notes if note.kind == "failed"]
+    failed = [(v.name, note.text) for v in variants for note in v.notes if note.kind in GRAVE]
     noise = [(v.name, note.text) for v in variants for note in v.noise]
     warnings = [*gathered(failed, count), *gathered(_errors(results), count), *gathered(noise, count)]
     remarks = [(v.name, notice) for v in plan.variants for notice in v.notices]
-    remarks += [(v.name, note.text) for v in variants for note in v.notes if note.kind != "failed"]
+    remarks += [(v.name, note.text) for v in variants for note in v.notes if note.kind not in GRAVE]
     notes = [*(("", notice) for notice in plan.notices), *gathered(remarks, count), *_uneven(results)]
     shown = len(notes) if len(notes) <= SHOWN + 2 else max(SHOWN, len(plan.notices))
     rest = notes[shown:]
@@ -29,11 +31,13 @@ def caveats(results: Results) -> list[Block]:
 
 
 def _uneven(results: Results) -> Iterator[tuple[str, str]]:
-    for variant in results.plan.variants:
-        times = [t.seconds.total for t in results.trials if t.variant == variant.name and t.status == "ok"]
-        if times and max(times) > UNEVEN * min(times):
+    seconds: dict[str, list[float]] = {}
+    for trial in filter(timed, results.trials):
+        seconds.setdefault(trial.variant, []).append(trial.seconds.total)
+    for name, times in seconds.items():
+        if max(times) > UNEVEN * min(times):
             span = f"from {n.duration(min(times))} to {n.duration(max(times))}"
-            yield variant.name, f"Its trials took {span}, so its mean time is rough."
+            yield name, f"Its trials took {span}, so its mean time is rough."
 
 
 def _errors(results: Results) -> list[tuple[str, str]]:

@@ -5,7 +5,7 @@ import re
 import shlex
 
 from windtunnel.report.blocks import Block, Command, Paragraph
-from windtunnel.report.conclusion import front_runner, rivals
+from windtunnel.report.conclusion import front_runner, peers
 from windtunnel.report.wording import named
 from windtunnel.study.results import Results
 from windtunnel.study.verdicts.summary import Summary
@@ -31,13 +31,13 @@ def commands(results: Results) -> list[Block]:
 
 
 def _choice(summary: Summary) -> tuple[str, str] | None:
-    winner, others = front_runner(summary), rivals(summary)
+    winner, others = front_runner(summary), peers(summary)
     if winner and winner.accuracy_verdict == "kept":
         return winner.name, f"Train with {named(winner.name)}."
-    if winner and winner.accuracy_verdict == "unresolved":
+    if winner and winner.accuracy_verdict == "unresolved" and not winner.not_learned:
         return winner.name, f"Try {named(winner.name)}, and check its accuracy."
     beaten = [v.time_verdict in ("slower", "same") or v.accuracy_verdict == "lost" for v in others]
-    if others and all(beaten):
+    if others and all(beaten) and not summary.variant(summary.reference).not_learned:
         return summary.reference, f"Stay with {named(summary.reference)}."
     return None
 

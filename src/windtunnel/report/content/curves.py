@@ -1,21 +1,22 @@
 """Line charts: learning, the loss scale, and scaling. Each line is a trial as it was measured."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import median_low
 
 from windtunnel.config.outcome import Epoch
-from windtunnel.config.resolved import Config, flatten
+from windtunnel.config.resolved import Config
 from windtunnel.report import axis
 from windtunnel.report import numbers as n
 from windtunnel.report.blocks import Block, Gallery, Lines, Point, Series, Span, explained, table
+from windtunnel.report.content.efficiency import by_devices
 from windtunnel.study.plan import Variant
 from windtunnel.study.results import Results
+from windtunnel.study.verdicts.work import LAUNCH, apart_from, for_timing_only, width
 
 STYLES = 6  # as many lines as can be told apart; further ones are grey
 MOST_RUNS = 5
-# What `auto` moves along with the batch or the process count.
-FOLLOWERS = ("optim.lr", "train.num_workers")
 
 
 def learning(results: Results) -> list[Block]:
@@ -28,13 +29,16 @@ def learning(results: Results) -> list[Block]:
         ("training-loss", "Training loss", "epoch", "train_loss", axis.plain),
         ("evaluation-loss", "Evaluation loss", "epoch", "eval_loss", axis.plain),
     ]
-    real = [variant.name for variant in results.plan.variants if variant.config.data.name != "synthetic"]
+    unscored = for_timing_only(results.plan)
+    real = [variant.name for variant in results.plan.variants if variant.name not in unscored]
     charts = []
     for name, title, x, y, label in wanted:
         if series := _series(results, real, x, y):
             x_title, x_axis = _along(x, series)
             charts.append(Lines(name, title, x_title, x_axis, axis.linear(_ys(series), label), series))
     key = f"Bold: each variant's trial of median time. Faint: up to {MOST_RUNS - 1} of its others."
+    if any(trial.resumed for trial in results.trials):
+        key += " Resumed trials are not drawn against time."
     return explained([Gallery(charts)] if charts else [], key)
 
 
@@ -50,8 +54,9 @@ def loss_scale(results: Results) -> list[Block]:
 def _series(results: Results, names: Sequence[str], x: str, y: str) -> list[Series]:
     timed: dict[str, list[tuple[float, list[Point]]]] = {name: [] for name in names}
     for trial in results.trials:
-        if trial.status == "ok" and trial.variant in timed and (points := _points(trial.epochs, x, y)):
-            timed[trial.variant].append((trial.seconds.total, points))
+        drawn = trial.status == "ok" and trial.variant in timed and not (trial.resumed and x == "elapsed")
+        if drawn and (points := _points(trial.epochs, x, y)):
+            timed[trial.variant].append((math.inf if trial.resumed else trial.seconds.total, points))
     runs = {name: _median_first(own) for name, own in timed.items() if own}
     styles = _styles(results)
     return [Series(name, own[: MOST_RUNS if name in styles else 1], styles.get(name)) for name, own in runs.items()]
@@ -59,7 +64,7 @@ def _series(results: Results, names: Sequence[str], x: str, y: str) -> list[Seri
 
 def _median_first(timed: Sequence[tuple[float, list[Point]]]) -> list[list[Point]]:
     """A variant's first trial can meet cold caches, and would then misplace its bold line."""
-    median = median_low(seconds for seconds, _ in timed)
+    median = median_low([seconds for seconds, _ in timed if seconds < math.inf] or [math.inf])
     return [points for _, points in sorted(timed, key=lambda run: run[0] != median)]
 
 
@@ -104,45 +109,47 @@ def _ys(series: Sequence[Series]) -> list[float]:
 def scaling(results: Results) -> list[Block]:
     rates = {v.name: v.means.images_per_second for v in results.summary.variants if v.means.images_per_second}
     variants = [variant for variant in results.plan.variants if variant.name in rates]
-    wanted: list[tuple[str, str, str, Callable[[Config], int]]] = [
-        ("scaling-processes", "Processes", "launch.processes", lambda config: config.launch.processes),
-        ("scaling-batch", "Batch size", "train.batch_size", lambda config: config.train.batch_size),
+    devices = "GPUs" if results.plan.machine.gpus else "processes"
+    wanted: list[tuple[str, str, tuple[str, ...], Callable[[Config], int]]] = [
+        ("scaling-processes", devices, LAUNCH, lambda config: width(config.launch)),
+        ("scaling-batch", "batch size", ("train.batch_size",), lambda config: config.train.batch_size),
     ]
     charts = []
-    for name, x_title, key, level in wanted:
+    for name, along, keys, level in wanted:
         levels = {level(variant.config) for variant in variants}
         if len(levels) > 1:
             series = [
                 Series(label, [sorted((level(v.config), rates[v.name]) for v in family)], i if i < STYLES else None)
-                for i, (label, family) in enumerate(_families(variants, key))
+                for i, (label, family) in enumerate(_families(variants, keys))
             ]
             x, y = axis.logarithmic(levels, ticks=list(levels)), axis.linear([0.0, *rates.values()])
-            charts.append(Lines(name, f"Steady images/s by {x_title.lower()}", x_title, x, y, series))
+            charts.append(Lines(name, f"Steady images/s by {along}", along[0].upper() + along[1:], x, y, series))
     if not charts:
         return []
     figures = table((v.name, _scale(v.config, rates[v.name])) for v in variants)
-    return [*explained([Gallery(charts)], "A line joins variants that differ only along its axis."), *figures]
+    rates_shown = explained([Gallery(charts)], "A line joins variants that differ only along its axis.")
+    return [*by_devices(results), *rates_shown, *figures]
 
 
-def _families(variants: Sequence[Variant], key: str) -> list[tuple[str, list[Variant]]]:
-    families: dict[str, list[Variant]] = {}
+def _families(variants: Sequence[Variant], keys: tuple[str, ...]) -> list[tuple[str, list[Variant]]]:
+    families: dict[tuple[str, bool], list[Variant]] = {}
     for variant in variants:
-        free = {key, *(follower for follower in FOLLOWERS if follower in variant.automatic)}
-        rest = {k: "auto" if k in free else v for k, v in flatten(variant.config.model_dump()).items()}
-        families.setdefault(repr(rest), []).append(variant)
-    return [(_family_name(family, key), family) for family in families.values()]
+        families.setdefault((apart_from(variant, *keys), variant.config.launch.data_parallel > 0), []).append(variant)
+    return [(_family_name(family, keys), family) for family in families.values()]
 
 
-def _family_name(family: Sequence[Variant], key: str) -> str:
-    cells = {tuple(item for item in variant.cell.items() if item[0] != key) for variant in family}
-    shared = cells.pop() if len(cells) == 1 and key in family[0].cell else ()
+def _family_name(family: Sequence[Variant], keys: tuple[str, ...]) -> str:
+    cells = {tuple(item for item in variant.cell.items() if item[0] not in keys) for variant in family}
+    shared = cells.pop() if len(cells) == 1 and any(key in family[0].cell for key in keys) else ()
     levels = [level if factor == "variant" else f"{factor}={level}" for factor, level in shared]
     return ", ".join(levels) or n.listed([variant.name for variant in family], most=3)
 
 
 def _scale(config: Config, rate: float) -> dict[str, Span]:
     return {
-        "Processes": n.whole(config.launch.processes),
+        "Processes": n.whole(config.launch.ranks),
+        "Nodes": n.whole(config.launch.nodes if config.launch.nodes > 1 else None),
+        "GPUs under DataParallel": n.whole(config.launch.data_parallel or None),
         "Batch per process": n.whole(config.process_batch),
         "Effective batch": n.whole(config.effective_batch),
         "Steady images/s": n.whole(rate),

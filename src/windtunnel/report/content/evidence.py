@@ -31,11 +31,17 @@ def _arithmetic(seen: Observed, trial: Trial) -> dict[str, str]:
     return {
         "Computed in": ", ".join(seen.dtypes) or n.UNKNOWN,
         "TF32 allowed in": n.UNKNOWN if seen.tf32_convolutions is None else ", ".join(tf32) or "nothing",
-        "Processes": f"{seen.processes}{f' ({seen.backend})' if seen.backend else ''}",
+        "Processes": _processes(seen),
         "Effective batch": n.whole(seen.effective_batch),
         "Steps": n.whole(trial.optimizer_steps),
         "Batches from": "the device" if seen.data_on_device else _loader(seen),
     }
+
+
+def _processes(seen: Observed) -> str:
+    nodes, cards = f" on {seen.nodes} nodes", f", DataParallel on {n.counted(seen.data_parallel, 'GPU')}"
+    backend = f" ({seen.backend})" if seen.backend else ""
+    return f"{seen.processes}{nodes * (seen.nodes > 1)}{backend}{cards * bool(seen.data_parallel)}"
 
 
 def _loader(seen: Observed) -> str:
@@ -56,7 +62,16 @@ def _execution(seen: Observed, trial: Trial) -> dict[str, str]:
         "Fused optimiser": _yes(seen.fused_optimizer),
         "Compiled": compiled if seen.compiled else "no",
         "CUDA graph": graph if seen.cuda_graph else "no" if on_gpu else n.UNKNOWN,
+        "Activations": _activations(seen, trial),
     }
+
+
+def _activations(seen: Observed, trial: Trial) -> str:
+    if seen.recomputed_blocks:
+        return f"{n.counted(seen.recomputed_blocks, 'block')} recomputed"
+    if seen.offloaded_bytes:
+        return f"{n.size(seen.offloaded_bytes)} offloaded in a pass"
+    return n.UNKNOWN if trial.config.train.activations == "keep" else "kept"
 
 
 def _yes(flag: bool) -> str:

@@ -8,7 +8,9 @@ from windtunnel.report.blocks import Bar, Bars, Block, Code, Fold, Link, Notes, 
 from windtunnel.report.wording import gathered
 from windtunnel.study.record import Diagnosis, Profile
 from windtunnel.study.results import Results
-from windtunnel.study.verdicts.notes import AGAIN, NOISE
+from windtunnel.study.verdicts.compare import AGAIN
+from windtunnel.study.verdicts.notes import NOISE
+from windtunnel.study.verdicts.work import width
 
 PARTS = {
     "data_wait": "Waiting for data",
@@ -65,8 +67,9 @@ def _doubt(profile: Profile, step: StepProfile) -> str | None:
 
 
 def _unlike_trials(measured: list[tuple[Profile, StepProfile]], results: Results) -> Iterator[tuple[str, str]]:
+    rates_of = {variant.name: variant.means.images_per_second for variant in results.summary.variants}
     for profile, step in measured:
-        steady = results.summary.variant(profile.variant).means.images_per_second
+        steady = rates_of.get(profile.variant)
         if steady and not 1 / UNLIKE_TRIALS <= step.images_per_second / steady <= UNLIKE_TRIALS:
             rates = f"Its profile ran at {n.whole(step.images_per_second)} images/s and its trials at {n.whole(steady)}"
             yield profile.variant, f"{rates}, so the step shown here is not typical of them."
@@ -103,7 +106,7 @@ def _totals(profile: Profile, step: StepProfile) -> dict[str, Span]:
 
 
 def _parts(profile: Profile, step: StepProfile) -> dict[str, Span]:
-    alone = profile.config.launch.processes == 1 and not step.split.communication
+    alone = width(profile.config.launch) == 1 and not step.split.communication
     return {
         **{label: n.milliseconds(getattr(step.split, part)) for part, label in PARTS.items()},
         **({PARTS["communication"]: n.UNKNOWN} if alone else {}),

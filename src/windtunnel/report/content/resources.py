@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 
 from windtunnel.report import numbers as n
-from windtunnel.report.blocks import Bar, Bars, Block, Gallery, Notes, Span, explained, table
+from windtunnel.report.blocks import Bar, Bars, Block, Gallery, Notes, Span, explained, folded, table
 from windtunnel.report.conclusion import timing_only
 from windtunnel.report.wording import speedup_range
+from windtunnel.study.results import Results
 from windtunnel.study.verdicts.summary import Means, Payback, Summary, Target, VariantSummary
 
 PARTS = {"setup": "Start-up", "train": "Training", "eval": "Evaluation", "finish": "Finishing"}
@@ -22,9 +23,11 @@ def time(summary: Summary) -> list[Block]:
     compiled = any(variant.means.seconds.compile for variant in summary.variants)
     labels = PARTS | {"setup": "Start-up and compilation"} if compiled else PARTS
     chart = Bars("time-split", "Time from launch to exit", rows, list(labels.values()))
-    figures = table((v.name, _time(v, summary)) for v in summary.variants if v.finished)
+    figures = table((v.name, _time(v, summary)) for v in summary.variants if v.finished > v.resumed)
     paybacks = [(v.name, _payback(v.payback, v)) for v in summary.variants if v.payback]
     key = "Means over the finished trials. The verdicts are on the total; the steady rate counts training alone."
+    if any(variant.resumed for variant in summary.variants):
+        key += " Resumed trials are left out."
     if len(rows) > 1:
         key += " A speed-up is the geometric mean of the rounds' ratios, so it can differ from the ratio of two means."
     return [chart, *explained(figures, key), *([Notes(paybacks)] if paybacks else [])]
@@ -41,8 +44,8 @@ def _time(variant: VariantSummary, summary: Summary) -> dict[str, Span]:
         "Evaluation": n.duration(seconds.eval),
         "Finishing": n.duration(seconds.finish),
         "Steady images/s": n.whole(variant.means.images_per_second),
-        "Steady speed-up": itself if variant.name == summary.reference else against,
-        "95% interval": n.UNKNOWN if variant.name == summary.reference else speedup_range(steady) or n.UNKNOWN,
+        "Steady speed-up": itself if variant.name == variant.against else against,
+        "95% interval": n.UNKNOWN if variant.name == variant.against else speedup_range(steady) or n.UNKNOWN,
     }
 
 
@@ -70,15 +73,19 @@ def target(summary: Summary) -> list[Block]:
 def _target(found: Target) -> dict[str, Span]:
     return {
         "Reached in": f"{found.reached} of {n.counted(found.reached + found.missed, 'trial')}",
-        "Time": "missed" if found.missed else n.duration(found.seconds),
+        "Time": "missed"
+        if found.missed
+        else "resumed"
+        if found.reached and found.seconds is None
+        else n.duration(found.seconds),
         "Epochs": n.figure(found.epochs, 2),
         "Energy": n.energy(found.energy_joules),
         "Cost": n.figure(found.cost),
     }
 
 
-def use(summary: Summary) -> list[Block]:
-    variants = summary.variants
+def use(results: Results) -> list[Block]:
+    summary, variants = results.summary, results.summary.variants
     charts = [
         *_bars("memory", "Peak GPU memory", ((v.name, v.means.peak_gpu_bytes) for v in variants), n.size),
         *_bars("energy", "GPU energy per trial", ((v.name, v.means.energy_joules) for v in variants), n.energy),
@@ -90,7 +97,15 @@ def use(summary: Summary) -> list[Block]:
     )
     if summary.price_per_gpu_hour is not None:
         key += f" Cost is at {summary.price_per_gpu_hour:g} per GPU hour, in that price's currency."
+    if any(variant.config.launch.nodes > 1 for variant in results.plan.variants):
+        key += " The driver's figures and energy are unknown on several nodes."
+    each = [
+        (v.name, {"Peaks": ", ".join(map(n.size, own))})
+        for v in variants
+        if len(own := v.means.peak_gpu_bytes_by_device) > 1
+    ]
     figures = explained(table((v.name, _use(v.means)) for v in variants), key)
+    figures += folded("Peak memory on each GPU", table(each, worded=True))
     return [Gallery(charts), *figures] if charts else figures
 
 

@@ -1,6 +1,7 @@
 """Speed-ups and accuracy changes with their intervals: of variants, of rungs and of a grid's factors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from windtunnel.report import axis, wording
 from windtunnel.report import numbers as n
@@ -18,7 +19,8 @@ TIMING_ONLY = Mark("timing only")
 def chart(results: Results, setting: str) -> Forest:
     summary = results.summary
     rows = [(variant.name, _standing(variant, summary)) for variant in summary.variants]
-    marks = [_variant_marks(variant, summary) for variant in summary.variants]
+    unscored = _unscored(summary)
+    marks = [_variant_marks(variant, summary, unscored) for variant in summary.variants]
     caption = f"{setting} Against {summary.reference}; lines are 95% intervals."
     return Forest("verdicts", results.plan.question, caption, "Variant", rows, _panels(marks, summary.rules))
 
@@ -42,7 +44,8 @@ def rungs(summary: Summary) -> list[Block]:
     if not summary.rungs:
         return []
     rows = [(rung.name, f"against {rung.against}") for rung in summary.rungs]
-    panels = _panels([_marks(rung, summary) for rung in summary.rungs], summary.rules)
+    unscored = _unscored(summary)
+    panels = _panels([_marks(rung, unscored) for rung in summary.rungs], summary.rules)
     caption = "Each rung against the one before; lines are 95% intervals."
     forest = Forest("rungs", "What each rung adds", caption, "Rung", rows, panels)
     return [*explained([forest], caption), _reasons(summary.rungs, shown=False)]
@@ -85,27 +88,38 @@ def _reasons(comparisons: Sequence[Comparison], shown: bool) -> Fold:
 def _standing(variant: VariantSummary, summary: Summary) -> str:
     if not variant.finished:
         return wording.endings(variant.failures)
-    parts = [n.duration(variant.means.seconds.total)]
+    parts = [wording.mean_time(variant)]
     parts += [] if timing_only(variant) else [n.percent(variant.means.accuracy)]
     parts += [wording.endings(variant.failures)] if variant.failures else []
+    parts += [f"{variant.resumed} resumed"] if 0 < variant.resumed < variant.finished else []
+    parts += ["did not learn"] if variant.not_learned else []
+    parts += [wording.other_work(variant)] if variant.differs_in else []
     parts += ["noisy"] if variant.noise else []
     return " · ".join([*parts, "best"] if variant.name == summary.best else parts)
 
 
-def _variant_marks(variant: VariantSummary, summary: Summary) -> tuple[Mark, Mark]:
+def _unscored(summary: Summary) -> set[str]:
+    return {variant.name for variant in summary.variants if timing_only(variant)}
+
+
+def _variant_marks(variant: VariantSummary, summary: Summary, unscored: set[str]) -> tuple[Mark, Mark]:
     if not variant.finished:
         lost = variant.accuracy_verdict == "lost" and variant.name != summary.reference
         return Mark(wording.unfinished(variant)), Mark(n.UNKNOWN, verdict="lost" if lost else "", tone="bad")
     if variant.name == summary.reference:
         accuracy = TIMING_ONLY if timing_only(variant) else Mark("reference", tone="level", estimate=0.0)
         return Mark("reference", tone="level", estimate=1.0), accuracy
-    return _marks(variant, summary)
+    return _marks(variant, unscored)
 
 
-def _marks(one: Comparison, summary: Summary) -> tuple[Mark, Mark]:
-    synthetic = timing_only(summary.variant(one.name)) or timing_only(summary.variant(one.against))
-    change = TIMING_ONLY if synthetic else _change(one.accuracy_change, one.accuracy_verdict)
-    return _speed(one.speedup, one.time_verdict), change
+def _marks(one: Comparison, unscored: set[str]) -> tuple[Mark, Mark]:
+    speed = _speed(one.speedup, one.time_verdict) if one.pairs or not one.resumed_pairs else Mark("no time: resumed")
+    if one.differs_in and speed.tone == "good":  # less work is no gain
+        speed = replace(speed, tone="open")
+    if one.name in unscored or one.against in unscored:
+        return speed, TIMING_ONLY
+    compared = "test_set" not in one.differs_in
+    return speed, _change(one.accuracy_change, one.accuracy_verdict) if compared else Mark("not compared")
 
 
 def _speed(found: Interval, verdict: str, word: str | None = None) -> Mark:

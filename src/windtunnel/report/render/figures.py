@@ -1,6 +1,6 @@
 """Each chart as a PNG, for the Markdown twin, a README or a slide."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import matplotlib.style
 
@@ -14,11 +14,15 @@ MOST_ROWS = 60  # a taller picture is of no use; the page and the tables have ev
 SMALL = 8.5
 
 
-def to_png(chart: Chart) -> bytes:
+def to_pngs(charts: Iterable[Chart]) -> dict[str, bytes]:
     with matplotlib.style.context("default"):  # not the user's matplotlibrc
-        if isinstance(chart, Forest):
-            return _forest(chart)
-        return _bars(chart) if isinstance(chart, Bars) else _lines(chart)
+        return {chart.name: to_png(chart) for chart in charts}
+
+
+def to_png(chart: Chart) -> bytes:
+    if isinstance(chart, Forest):
+        return _forest(chart)
+    return _bars(chart) if isinstance(chart, Bars) else _lines(chart)
 
 
 def _titled(title: str, width: float) -> tuple[Sheet, float]:

@@ -46,8 +46,9 @@ def stroke(series: Series) -> Stroke:
 
 
 def legend(series: Sequence[Series]) -> list[tuple[str, Stroke]]:
-    crowd = sum(one.style is None for one in series)
-    named = [(one.label, stroke(one)) for one in series if one.style is not None]
+    """A line with gaps is several series under one label."""
+    crowd = len({one.label for one in series if one.style is None})
+    named = list(dict.fromkeys((one.label, stroke(one)) for one in series if one.style is not None))
     return [*named, (counted(crowd, "other"), CROWD)] if crowd else named
 
 

@@ -1,14 +1,16 @@
 """A sheet to draw a PNG on, in points from its top left corner, that takes any user's text."""
 
 import io
+import math
 import textwrap
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib import font_manager
-from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
@@ -16,6 +18,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.textpath import text_to_path
 from matplotlib.transforms import Affine2D
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from windtunnel.report.blocks import Point
 from windtunnel.report.render.look import INK, Fill
@@ -24,6 +27,8 @@ from windtunnel.report.wording import one_line
 SOFTWARE = "Windtunnel report"  # in each PNG, so that a stale one can be told from a user's file
 FAMILY = "DejaVu Sans"  # matplotlib ships it
 DPI = 144
+PIXELS = DPI / 72  # in a point
+ALIGNED = {"left": 0.0, "center": 0.5, "right": 1.0}
 LEADING = 1.35
 
 
@@ -32,12 +37,15 @@ class Sheet:
         self.width = width
         self.figure = Figure(dpi=DPI, facecolor="white")
         self.points = Affine2D()  # set once the height is known
+        self.stamps: list[tuple[Image.Image, tuple[int, int], str]] = []  # text, laid on last
 
-    def text(self, x: float, y: float, text: str, size: float = 10, colour: str = INK, **style: Any) -> None:
+    def text(
+        self, x: float, y: float, text: str, size: float = 10, colour: str = INK, bold: bool = False, ha: str = "left"
+    ) -> None:
         """One line, centred on `y`."""
-        drawn, font = _typeset(text, size, style.pop("bold", False))
-        place: dict[str, Any] = {"transform": self.points, "va": "baseline", "parse_math": False}
-        self.figure.text(x, y + 0.35 * size, drawn, fontproperties=font, color=colour, **place | style)
+        stamp, pad = _stamp(text, size, bold)
+        left = x * PIXELS - pad - ALIGNED[ha] * (stamp.width - pad)
+        self.stamps.append((stamp, (round(left), round((y + 0.35 * size) * PIXELS) - 2 * pad), colour))
 
     def lines(self, x: float, top: float, lines: Sequence[str], size: float = 10, **style: Any) -> float:
         """Returns where they end."""
@@ -55,10 +63,30 @@ class Sheet:
 
     def png(self, height: float) -> bytes:
         self.figure.set_size_inches(self.width / 72, round(height) / 72)
-        self.points.translate(0, -round(height)).scale(DPI / 72, -DPI / 72)
+        self.points.translate(0, -round(height)).scale(PIXELS, -PIXELS)
         canvas, file = FigureCanvasAgg(self.figure), io.BytesIO()
-        canvas.print_png(file, metadata={"Software": SOFTWARE}, pil_kwargs={"compress_level": 3})
+        canvas.draw()
+        image, notes = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"), PngInfo()
+        for stamp, corner, colour in self.stamps:
+            image.paste(colour, corner, stamp)
+        notes.add_text("Software", SOFTWARE)
+        image.save(file, "PNG", pnginfo=notes, dpi=(DPI, DPI), compress_level=3)
         return file.getvalue()
+
+
+@lru_cache(maxsize=2048)
+def _stamp(text: str, size: float, bold: bool) -> tuple[Image.Image, int]:
+    """A line's ink, and the room on its left, which is half of that above its baseline.
+
+    Glyphs are most of a chart's cost, and the charts of a report repeat their labels.
+    """
+    drawn, font = _typeset(text, size, bold)
+    pad = math.ceil(0.75 * size * PIXELS)
+    renderer = RendererAgg(pad * (4 + 3 * len(drawn)), 3 * pad, DPI)
+    if drawn:
+        renderer.draw_text(renderer.new_gc(), pad, 2 * pad, drawn, font, 0)
+    ink = Image.fromarray(np.asarray(renderer.buffer_rgba())[..., 3].copy())
+    return ink.crop((0, 0, (ink.getbbox() or (0, 0, pad, 0))[2], ink.height)), pad
 
 
 def is_ours(path: Path) -> bool:

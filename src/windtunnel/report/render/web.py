@@ -1,10 +1,11 @@
 """The report as one HTML file. Its charts are real text and SVG, so they reflow on a phone."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 from urllib.parse import quote
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from windtunnel.report.blocks import Lines, Page, Point
@@ -23,6 +24,11 @@ SHAPES = {
 
 
 def to_html(page: Page) -> str:
+    return _template().render(page=page)
+
+
+@cache
+def _template() -> Template:
     environment = Environment(
         loader=PackageLoader("windtunnel.report.render"),
         autoescape=True,
@@ -33,7 +39,7 @@ def to_html(page: Page) -> str:
     )
     environment.globals |= {"look": look, "shapes": SHAPES, "polyline": _polyline}
     environment.filters |= {"kind": lambda block: type(block).__name__, "at": _at, "path": quote}
-    return environment.get_template("page.html").render(page=page)
+    return environment.get_template("page.html")
 
 
 def _shown(value: Any) -> Any:

@@ -4,12 +4,15 @@ from collections import Counter
 from statistics import fmean
 
 from windtunnel.study.verdicts.decide import (
+    NOT_LEARNED,
     ROUNDING,
     Paired,
     Rounds,
+    Run,
     accuracy_verdict,
     alpha_at,
     more_rounds,
+    other_work,
     time_tail,
     time_verdict,
 )
@@ -26,19 +29,22 @@ from windtunnel.study.verdicts.summary import (
 )
 
 TOO_FEW = ("No round was finished by both.", "One pair of trials gives no interval: run 3 rounds or more.")
+AGAIN = "Measure again with --fresh, or a new value of measure.fresh."
 ENDINGS = {"out_of_memory": "ran out of memory", "unsupported": "could not run here"}
+TIMING_ONLY = Note(kind="synthetic", text="It is for timing only: its accuracy means nothing.")
 
 
 def judge_runs(table: dict[str, Rounds], reference: str, rules: Rules) -> Summary:
     """Every variant against the reference."""
     comparisons = sum(bool(rounds) for name, rounds in table.items() if name != reference)
     variants = [_variant(table, name, reference, rules, comparisons) for name in table]
-    winners = [v for v in variants if (v.time_verdict, v.accuracy_verdict) == ("faster", "kept")]
+    winners = [v for v in variants if (v.time_verdict, v.accuracy_verdict) == ("faster", "kept") and not v.differs_in]
     best = max(winners, key=lambda variant: variant.speedup.estimate or 0.0).name if winners else None
     return Summary(reference=reference, variants=tuple(variants), best=best, rules=rules, comparisons=comparisons)
 
 
-def compare(name: str, against: str, paired: Paired, rules: Rules, comparisons: int) -> Comparison:
+def compare(name: str, against: str, own: Rounds, other: Rounds, rules: Rules, comparisons: int) -> Comparison:
+    paired = Paired.of(own, other)
     gains, changes = paired.gains, paired.changes
     more_for_accuracy = more_rounds(changes, lambda sample: accuracy_verdict(sample, rules))
     return Comparison(
@@ -51,10 +57,12 @@ def compare(name: str, against: str, paired: Paired, rules: Rules, comparisons: 
         accuracy_verdict=paired.accuracy_verdict(rules),
         speedup_bounds=speedup_bounds(gains, rules, comparisons),
         accuracy_bounds=changes.interval(alpha_at(changes.count, rules)),
-        time_reason=_time_reason(gains, rules, comparisons),
-        accuracy_reason=_accuracy_obstacle(paired, rules) or _accuracy_reason(changes, rules),
+        time_reason=_time_obstacle(paired) or _time_reason(gains, rules, comparisons),
+        accuracy_reason=_accuracy_obstacle(paired, own, rules) or _accuracy_reason(changes, rules),
         time_more_rounds=more_rounds(gains, lambda sample: time_verdict(sample, rules, comparisons)),
         accuracy_more_rounds=more_for_accuracy if paired.accuracy_testable else None,
+        resumed_pairs=paired.resumed,
+        differs_in=other_work(own, other),
     )
 
 
@@ -66,27 +74,37 @@ def speedup_bounds(gains: Differences, rules: Rules, comparisons: int) -> Interv
 def _variant(table: dict[str, Rounds], name: str, reference: str, rules: Rules, comparisons: int) -> VariantSummary:
     runs = table[name].values()
     finished = [run for run in runs if run.status == "ok"]
-    seconds = [run.seconds for run in finished if run.seconds is not None]
+    seconds = [run.time for run in finished if run.time is not None]
     accuracies = [run.accuracy for run in finished if run.accuracy is not None]
     failures = Counter(run.status for run in runs if run.status != "ok")
-    paired = Paired.of(table[name], table[reference])
-    judged = dict(compare(name, reference, paired, rules, comparisons))
-    notes = _failure_notes(failures, len(runs))
+    judged = dict(compare(name, reference, table[name], table[reference], rules, comparisons))
+    notes = _failure_notes(failures, len(runs)) + _resumed_notes(finished)
+    if any(run.synthetic for run in runs):
+        notes.append(TIMING_ONLY)
     if name == reference:
         judged |= dict.fromkeys(("time_reason", "accuracy_reason"), "It is the reference.")
     else:
-        notes += _spread_notes(paired)
+        notes += _spread_notes(Paired.of(table[name], table[reference]))
     return VariantSummary(
         **judged,
         trials=len(runs),
         finished=len(finished),
         failures=dict(sorted(failures.items())),
+        resumed=sum(run.resumed for run in finished),
+        not_learned=sum(run.not_learned for run in finished),
         means=Means(
             seconds=MeanSeconds(total=fmean(seconds) if seconds else None),
             accuracy=fmean(accuracies) if accuracies else None,
         ),
         notes=tuple(notes),
     )
+
+
+def _time_obstacle(paired: Paired) -> str | None:
+    if not paired.resumed or paired.gains.count > 1:
+        return None
+    left = "one pair gives no interval" if paired.gains.count else "no times can be compared"
+    return f"A trial was resumed in {paired.resumed} of {paired.resumed + paired.gains.count} pairs, so {left}."
 
 
 def _time_reason(gains: Differences, rules: Rules, comparisons: int) -> str:
@@ -116,13 +134,17 @@ def _ratio(bound: float) -> str:
     return f"{bound:,.{2 if bound < 10 else 0}f}"
 
 
-def _accuracy_obstacle(paired: Paired, rules: Rules) -> str | None:
-    if paired.diverged_alone:
-        return f"It diverged in {paired.diverged_alone} of the rounds that the other finished."
+def _accuracy_obstacle(paired: Paired, own: Rounds, rules: Rules) -> str | None:
+    signs = ["diverged"] * any(run.status == "diverged" for run in own.values())
+    broke = " or ".join(signs + [NOT_LEARNED] * any(run.not_learned for run in own.values()))
+    if paired.broken_alone:
+        return f"It {broke} in {paired.broken_alone} of the rounds that the other finished."
     if paired.synthetic:
-        return "Accuracy on synthetic data means nothing."
-    if paired.diverged and paired.accuracy_verdict(rules) != "lost":
-        return "It diverged, so the trials that finished can't show that accuracy is kept."
+        return "This is timing only: accuracy means nothing."
+    if paired.other_test_set:
+        return "The two are scored on different images, so their accuracies are not compared."
+    if paired.broken and paired.accuracy_verdict(rules) != "lost":
+        return f"It {broke}, so its trials can't show that accuracy is kept."
     if paired.gains.count and not paired.changes.count:
         return "No accuracy was given."
     return None
@@ -147,6 +169,20 @@ def _failure_notes(failures: Counter[str], trials: int) -> list[Note]:
     counts = ", ".join(f"{n} {ENDINGS.get(status, status)}" for status, n in sorted(failures.items()))
     left_out = "They are not in its means or intervals."
     return [Note(kind="failed", text=f"{failures.total()} of {trials} trials did not finish: {counts}. {left_out}")]
+
+
+def _resumed_notes(finished: list[Run]) -> list[Note]:
+    count = sum(run.resumed for run in finished)
+    if not count:
+        return []
+    which = f"{count} of {len(finished)} finished trials carried on from a checkpoint"
+    effect = "Such a trial counts for accuracy, but is in no time, rate, energy or cost."
+    remedy = (
+        f"{AGAIN} Give the run the time to finish undisturbed."
+        if count == len(finished)
+        else "For more timed pairs, raise repeats."
+    )
+    return [Note(kind="resumed", text=f"{which}. {effect} {remedy}")]
 
 
 def _spread_notes(paired: Paired) -> list[Note]:

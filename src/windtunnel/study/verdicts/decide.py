@@ -7,27 +7,42 @@ from dataclasses import dataclass, replace
 
 from windtunnel.study.record import Trial
 from windtunnel.study.verdicts.intervals import ALPHA, Differences
-from windtunnel.study.verdicts.summary import AccuracyVerdict, Rules, TimeVerdict
+from windtunnel.study.verdicts.summary import AccuracyVerdict, OtherWork, Rules, TimeVerdict
+from windtunnel.study.verdicts.work import Work, differ
 
 MOST_ROUNDS = 1000
+MOST_RESUMED = 3  # pairs, without one that has a time: more rounds would be cut short too
+NOT_LEARNED = "did not learn"  # in a trial's remark
+UNKNOWN_WORK = Work()
 ROUNDING = 1e-12  # 0.89 - 0.9 is a drop of one point, although as floats it is a little more
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which takes several times as long to make
 class Run:
     variant: str
     seed: int | str
-    seconds: float | None  # known, and above 0, when the status is ok
+    seconds: float | None  # known, and above 0, when the status is ok and it was not resumed
     accuracy: float | None
     status: str = "ok"
     eval_samples: int | None = None
-    synthetic: bool = False
+    synthetic: bool = False  # or for another reason timing only
+    resumed: bool = False
+    not_learned: bool = False
+    work: Work = UNKNOWN_WORK
 
     @classmethod
-    def of(cls, trial: Trial) -> "Run":
-        synthetic = trial.config.data.name == "synthetic"
+    def of(cls, trial: Trial, timing_only: bool = False) -> "Run":
+        synthetic = timing_only or trial.config.data.name == "synthetic"
+        not_learned = not synthetic and any(NOT_LEARNED in remark.lower() for remark in trial.remarks)
         measured = trial.seconds.total, trial.accuracy, trial.status, trial.eval_samples
-        return cls(trial.variant, trial.seed, *measured, synthetic)
+        return cls(
+            trial.variant, trial.seed, *measured, synthetic, trial.resumed > 0, not_learned, Work.of(trial.config)
+        )
+
+    @property
+    def time(self) -> float | None:
+        """Its seconds, if they are a measurement."""
+        return self.seconds if self.status == "ok" and not self.resumed else None
 
 
 Rounds = dict[int | str, Run]  # one variant's runs, by seed
@@ -53,10 +68,13 @@ def time_tail(pairs: int, rules: Rules, comparisons: int) -> float:
 
 def time_verdict(gains: Differences, rules: Rules, comparisons: int) -> TimeVerdict:
     """`same` comes first: a difference that is certain, and certainly within the margin, is no winner."""
-    low, high = gains.bounds(time_tail(gains.count, rules, 1))
+    tail = time_tail(gains.count, rules, 1)
+    low, high = gains.bounds(tail)
     if max(-low, high) <= math.log1p(rules.margin) + ROUNDING:
         return "same"
-    low, high = gains.bounds(time_tail(gains.count, rules, comparisons))
+    if low <= 0 <= high:  # wider bounds would hold 0 too
+        return "unresolved"
+    low, high = gains.bounds(tail / max(comparisons, 1))
     return "faster" if low > 0 else "slower" if high < 0 else "unresolved"
 
 
@@ -83,48 +101,68 @@ def more_rounds(sample: Differences, verdict: Callable[[Differences], str]) -> i
     return found + 1 if found < len(counts) else None
 
 
-@dataclass(frozen=True, slots=True)
+def other_work(own: Rounds, other: Rounds) -> tuple[OtherWork, ...]:
+    found = {(run.work, other[seed].work) for seed, run in own.items() if seed in other}
+    kinds: tuple[OtherWork, ...] = ("model", "data", "test_set")
+    return tuple(kind for place, kind in enumerate(kinds) if any(differ(a[place], b[place]) for a, b in found))
+
+
+@dataclass(slots=True)
 class Paired:
     """One variant against another, round by round."""
 
     gains: Differences  # log of the other's seconds over this one's
     changes: Differences  # this one's accuracy minus the other's
-    diverged: int
-    diverged_alone: int  # in rounds that the other finished
+    resumed: int  # pairs that give no gain
+    broken: int  # its trials that diverged or did not learn
+    broken_alone: int  # in rounds in which the other finished and learned
     synthetic: bool
+    other_test_set: bool
 
     @classmethod
     def of(cls, own: Rounds, other: Rounds) -> "Paired":
-        gains, changes, coarsest = [], [], 0.0
-        diverged, alone, synthetic = 0, 0, False
+        gains, changes, fewest = [], [], math.inf
+        resumed = broken = alone = 0
+        synthetic = apart = False
         for seed, run in own.items():
             match = other.get(seed)
-            diverged += run.status == "diverged"
-            synthetic |= run.synthetic or (match is not None and match.synthetic)
+            if run.not_learned or run.status == "diverged":
+                broken += 1
+                alone += match is not None and match.status == "ok" and not match.not_learned
+            if run.synthetic or (match is not None and match.synthetic):
+                synthetic = True
             if match is None or match.status != "ok":
                 continue
-            alone += run.status == "diverged"
-            if run.status == "ok" and run.seconds and match.seconds:
+            if run.work is not match.work and differ(run.work.test_set, match.work.test_set):
+                apart = True
+            if run.status != "ok":
+                continue
+            if run.resumed or match.resumed:
+                resumed += 1
+            elif run.seconds and match.seconds:
                 gains.append(math.log(match.seconds) - math.log(run.seconds))
-                if run.accuracy is not None and match.accuracy is not None:
-                    changes.append(run.accuracy - match.accuracy)
-                    coarsest = max(coarsest, 1 / run.eval_samples if run.eval_samples else 0.0)
-        least = 0.0 if own is other else least_spread(coarsest, figures=2)
-        return cls(Differences.of(gains), Differences.of(changes, least), diverged, alone, synthetic)
+            if run.accuracy is not None and match.accuracy is not None:
+                changes.append(run.accuracy - match.accuracy)
+                if run.eval_samples and run.eval_samples < fewest:
+                    fewest = run.eval_samples
+        least = 0.0 if own is other else least_spread(1 / fewest, figures=2)
+        changed = Differences.of([] if apart else changes, least)
+        return cls(Differences.of(gains), changed, resumed, broken, 0 if apart else alone, synthetic, apart)
 
     @property
     def accuracy_testable(self) -> bool:
         """Whether more rounds could still show that accuracy is kept."""
         unmeasured = self.gains.count > 0 and self.changes.count == 0
-        return not (self.diverged or self.synthetic or unmeasured)
+        return not (self.broken or self.synthetic or self.other_test_set or unmeasured)
 
     def accuracy_verdict(self, rules: Rules) -> AccuracyVerdict:
-        if self.diverged_alone:
+        if self.broken_alone:
             return "lost"
         verdict = accuracy_verdict(self.changes, rules)
-        return "unresolved" if self.synthetic or (self.diverged and verdict == "kept") else verdict
+        return "unresolved" if self.synthetic or (self.broken and verdict == "kept") else verdict
 
     def settled(self, rules: Rules, comparisons: int) -> bool:
-        if time_verdict(self.gains, rules, comparisons) == "unresolved":
+        timeable = self.gains.count > 0 or self.resumed < MOST_RESUMED
+        if timeable and time_verdict(self.gains, rules, comparisons) == "unresolved":
             return False
         return not self.accuracy_testable or self.accuracy_verdict(rules) != "unresolved"

@@ -2,19 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from windtunnel.config.errors import BadInput
 from windtunnel.config.machine import Machine
 from windtunnel.config.resolved import Frozen, flatten, spell
+from windtunnel.study.plan import Variant
 from windtunnel.study.record import Trial
 from windtunnel.study.results import Results, read_results
 from windtunnel.study.verdicts.compare import compare
-from windtunnel.study.verdicts.decide import Paired, Run, by_variant
+from windtunnel.study.verdicts.decide import Rounds, Run
 from windtunnel.study.verdicts.means import finished_pairs
 from windtunnel.study.verdicts.summarise import trials_by_variant
 from windtunnel.study.verdicts.summary import Comparison, Means, Rules
+from windtunnel.study.verdicts.work import Work, for_timing_only
 
 Topic = Literal["machine", "libraries", "config", "code", "data"]
 APART = "The folders' trials were not interleaved: whatever else changed between them is in these figures."
@@ -66,15 +69,17 @@ def compare_folders(
         accuracy_loss=accuracy_loss or a.summary.rules.accuracy_loss,
         sequential=stopped_early if sequential is None else sequential,
     )
+    timing_only = for_timing_only(a.plan) | for_timing_only(b.plan)
+    first_means, second_means = ({v.name: v.means for v in side.summary.variants} for side in (a, b))
     return FolderComparison(
         first=str(first),
         second=str(second),
         rules=rules,
         variants=tuple(
             VariantComparison(
-                **dict(_compare(name, new[name], old[name], rules, len(shared))),
-                first_means=a.summary.variant(name).means,
-                second_means=b.summary.variant(name).means,
+                **dict(compare(name, name, *_rounds(new[name], old[name], name in timing_only), rules, len(shared))),
+                first_means=first_means[name],
+                second_means=second_means[name],
             )
             for name in shared
         ),
@@ -85,9 +90,15 @@ def compare_folders(
     )
 
 
-def _compare(name: str, new: Sequence[Trial], old: Sequence[Trial], rules: Rules, count: int) -> Comparison:
-    own, other = (by_variant(map(Run.of, trials), [name])[name] for trials in (new, old))
-    return compare(name, name, Paired.of(own, other), rules, count)
+def _rounds(new: Sequence[Trial], old: Sequence[Trial], timing_only: bool) -> tuple[Rounds, Rounds]:
+    """Equal images may lie at other paths on another machine."""
+    paths = {trial.data_digest: trial.config.data.path for trial in new}
+
+    def run(trial: Trial) -> Run:
+        data = trial.config.data.model_copy(update={"path": paths.get(trial.data_digest, trial.config.data.path)})
+        return replace(Run.of(trial, timing_only), work=Work.of(trial.config.model_copy(update={"data": data})))
+
+    return {trial.seed: run(trial) for trial in new}, {trial.seed: run(trial) for trial in old}
 
 
 def _notes(new: Sequence[Trial], old: Sequence[Trial]) -> Iterator[str]:
@@ -96,6 +107,7 @@ def _notes(new: Sequence[Trial], old: Sequence[Trial]) -> Iterator[str]:
         yield f"{copies} of {len(pairs)} pairs are one stored trial on both sides, and so show nothing."
     for which, trials in (("first", old), ("second", new)):
         flags = Counter(flag for trial in trials for flag in (*trial.noise, trial.status) if flag != "ok")
+        flags.update("resumed (counted for accuracy alone)" for trial in trials if trial.resumed)
         if flags:
             counts = ", ".join(f"{count} {flag}" for flag, count in sorted(flags.items()))
             yield f"Of its {len(trials)} trials in the {which} folder: {counts}."
@@ -122,8 +134,9 @@ def _variant_differences(
 ) -> Iterator[Difference]:
     """A difference that several variants have is listed once."""
     found: dict[tuple[str, str | None, str | None], list[str]] = {}
+    before, after = ({variant.name: variant for variant in side.plan.variants} for side in (a, b))
     for name in shared:
-        for change in _changed(_inputs(a, name, old[name]), _inputs(b, name, new[name])):
+        for change in _changed(_inputs(before[name], old[name]), _inputs(after[name], new[name])):
             found.setdefault(change, []).append(name)
     topics: dict[str, Topic] = {"code_digest": "code", "data_digest": "data"}
     for (key, first, second), names in found.items():
@@ -131,8 +144,7 @@ def _variant_differences(
         yield Difference(topic=topic, key=key, first=first, second=second, variants=tuple(names))
 
 
-def _inputs(results: Results, name: str, trials: Sequence[Trial]) -> dict[str, Any]:
-    variant = results.plan.variant(name)
+def _inputs(variant: Variant, trials: Sequence[Trial]) -> dict[str, Any]:
     data = ", ".join(sorted({trial.data_digest for trial in trials})) or None
     return flatten(variant.config.model_dump()) | {"code_digest": variant.code_digest, "data_digest": data}
 

@@ -57,8 +57,9 @@ def _block(cells: Cells, corner: dict[str, str], levels: Sequence[Level]) -> Ite
 
 def _effect(levels: tuple[Level, ...], blocks: list[Terms], rules: Rules, comparisons: int) -> Effect:
     whole = [block for block in blocks if all(rounds for _, rounds in block)]
-    terms = [(sign / len(whole), rounds) for block in whole for sign, rounds in block]
-    gains = _contrast(terms, lambda run: -math.log(run.seconds) if run.seconds else None)
+    timed = _averaged([block for block in whole if all(any(r.time for r in runs.values()) for _, runs in block)])
+    gains = _contrast(timed, lambda run: -math.log(run.time) if run.time else None)
+    terms = _averaged([block for block in whole if _one_test_set(block)])
     step = max((1 / run.eval_samples for _, runs in terms for run in runs.values() if run.eval_samples), default=0.0)
     # One block's floor: blocks that train alike are rounded alike, so their mean is no finer.
     least = least_spread(step, figures=2 ** len(levels))
@@ -66,13 +67,21 @@ def _effect(levels: tuple[Level, ...], blocks: list[Terms], rules: Rules, compar
     return Effect(
         levels=levels,
         rounds=gains.count,
-        cells=len(terms),
-        cells_left_out=sum(map(len, blocks)) - len(terms),
+        cells=len(timed),
+        cells_left_out=sum(map(len, blocks)) - len(timed),
         speedup=gains.ratio(),
         speedup_bounds=speedup_bounds(gains, rules, comparisons),
         time_verdict=time_verdict(gains, rules, comparisons),
         accuracy_change=changes.interval(),
     )
+
+
+def _averaged(blocks: list[Terms]) -> Terms:
+    return [(sign / len(blocks), rounds) for block in blocks for sign, rounds in block]
+
+
+def _one_test_set(block: Terms) -> bool:
+    return len({run.work.test_set for _, rounds in block for run in rounds.values()}) == 1
 
 
 def _contrast(terms: Terms, measure: Callable[[Run], float | None], least: float = 0.0) -> Differences:

@@ -18,7 +18,7 @@ def _critical(freedom: int, tail: float) -> float:
     return -float(stdtrit(freedom, tail))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Differences:
     count: int
     mean: float

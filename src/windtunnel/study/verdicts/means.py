@@ -8,6 +8,7 @@ from windtunnel.config.params import VerdictParams
 from windtunnel.study.record import Trial
 from windtunnel.study.verdicts.intervals import ALPHA, Differences
 from windtunnel.study.verdicts.summary import Interval, Means, MeanSeconds, Payback, Target
+from windtunnel.study.verdicts.work import cards
 
 Pairs = Sequence[tuple[Trial, Trial]]  # a variant's trial and the other's, in the same round
 
@@ -22,23 +23,41 @@ def finished_pairs(own: Sequence[Trial], other: Sequence[Trial]) -> Pairs:
     return [(trial, matches[trial.seed]) for trial in own if trial.status == "ok" and trial.seed in matches]
 
 
+def timed(trial: Trial) -> bool:
+    """Whether its time is a measurement. A resumed trial set up twice, and may have lost work."""
+    return trial.status == "ok" and not trial.resumed
+
+
+def timed_pairs(own: Sequence[Trial], other: Sequence[Trial]) -> Pairs:
+    return [pair for pair in finished_pairs(own, other) if all(map(timed, pair))]
+
+
+def sensed(trial: Trial) -> bool:
+    """Whether NVML saw all its cards: it reads only the first node's."""
+    return trial.config.launch.nodes == 1
+
+
 def means(trials: Sequence[Trial], price: float | None) -> Means:
     done = [trial for trial in trials if trial.status == "ok"]
-    cards = [trial.gpu for trial in done if trial.gpu]
+    clean = [trial for trial in done if timed(trial)]
+    filled, used = ([trial.gpu for trial in some if trial.gpu and sensed(trial)] for some in (done, clean))
+    peaks = [trial.peak_gpu_bytes_by_device for trial in done if trial.peak_gpu_bytes_by_device]
     amp = [trial.observed.amp for trial in done if trial.observed and trial.observed.amp]
     scaled = [trial for trial in done if trial.config.train.amp == "fp16"]
-    seconds = {part: mean(getattr(trial.seconds, part) for trial in done) for part in MeanSeconds.model_fields}
+    seconds = {part: mean(getattr(trial.seconds, part) for trial in clean) for part in MeanSeconds.model_fields}
     return Means(
         seconds=MeanSeconds(**seconds),
-        images_per_second=mean(trial.images_per_second for trial in done),
+        images_per_second=mean(trial.images_per_second for trial in clean),
         accuracy=mean(trial.accuracy for trial in done),
         macro_f1=mean(trial.macro_f1 for trial in done),
         peak_gpu_bytes=mean(trial.peak_gpu_bytes for trial in done),
-        gpu_memory_percent=mean(card.memory_percent for card in cards),
-        gpu_utilization_percent=mean(card.utilization_percent for card in cards),
-        gpu_power_watts=mean(card.power_watts for card in cards),
-        energy_joules=mean(trial.energy_joules for trial in done),
-        cost=mean(cost(trial, trial.seconds.total, price) for trial in done),
+        peak_gpu_bytes_by_device=tuple(map(fmean, zip(*peaks, strict=False))),
+        gpu_memory_bytes=mean(card.memory_bytes for card in filled),
+        gpu_memory_percent=mean(card.memory_percent for card in filled),
+        gpu_utilization_percent=mean(card.utilization_percent for card in used),
+        gpu_power_watts=mean(card.power_watts for card in used),
+        energy_joules=mean(trial.energy_joules for trial in clean if sensed(trial)),
+        cost=mean(cost(trial, trial.seconds.total, price) for trial in clean),
         skipped_steps=mean(trial.observed.skipped_steps for trial in scaled if trial.observed),
         loss_scale=mean(trial.epochs[-1].loss_scale for trial in scaled if trial.epochs),
         quantisation_error=mean(found.quantisation_error for found in amp),
@@ -50,9 +69,11 @@ def cost(trial: Trial, seconds: float, price: float | None) -> float | None:
     launch = trial.config.launch
     if price is None or launch.device != "cuda":
         return None
-    # Ranks that share a card don't rent it twice.
-    cards = min(launch.processes, len(trial.machine.gpus)) * launch.nodes
-    return price * cards * seconds / 3600
+    return price * cards(launch, trial.machine) * seconds / 3600
+
+
+def speedup(pairs: Pairs) -> Interval:
+    return Differences.of([math.log(other.seconds.total / own.seconds.total) for own, other in pairs]).ratio()
 
 
 def steady_speedup(pairs: Pairs) -> Interval:
@@ -71,13 +92,14 @@ def target(trials: Sequence[Trial], wanted: VerdictParams) -> Target | None:
         if first and trial.status == "ok":
             hits.append((trial, first))
     counted = hits if len(hits) == len(trials) else []
+    clean = [(trial, epoch) for trial, epoch in counted if timed(trial)]
     return Target(
         reached=len(hits),
         missed=len(trials) - len(hits),
         epochs=mean(epoch.epoch for _, epoch in counted),
-        seconds=mean(epoch.elapsed for _, epoch in counted),
-        energy_joules=mean(epoch.energy_joules for _, epoch in counted),
-        cost=mean(cost(trial, epoch.elapsed, wanted.price_per_gpu_hour) for trial, epoch in counted),
+        seconds=mean(epoch.elapsed for _, epoch in clean),
+        energy_joules=mean(epoch.energy_joules for trial, epoch in clean if sensed(trial)),
+        cost=mean(cost(trial, epoch.elapsed, wanted.price_per_gpu_hour) for trial, epoch in clean),
     )
 
 

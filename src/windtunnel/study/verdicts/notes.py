@@ -1,5 +1,6 @@
 """What a reader must know before trusting a verdict: what really ran, and what disturbed it."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,6 +9,8 @@ from windtunnel.config.outcome import Observed
 from windtunnel.config.resolved import Config, flatten, spell
 from windtunnel.study.plan import Variant
 from windtunnel.study.record import Noise, Trial
+from windtunnel.study.verdicts.compare import AGAIN
+from windtunnel.study.verdicts.means import timed
 from windtunnel.study.verdicts.summary import Note
 
 NOISE: dict[Noise, str] = {
@@ -15,7 +18,6 @@ NOISE: dict[Noise, str] = {
     "thermal_throttling": "The GPU slowed down to cool",
     "busy_host": "Other work kept the host busy",
 }
-AGAIN = "Measure again with --fresh, or a new value of measure.fresh."
 DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -23,13 +25,20 @@ def variant_notes(variant: Variant, reference: Variant, trials: Sequence[Trial])
     seen = [trial.observed for trial in trials if trial.observed]
     notes = [note for observed in seen for note in _switch_notes(variant.config, observed)]
     notes += _compile_notes(seen) + _skip_notes(trials) + _optimisation_notes(variant, reference)
-    if variant.config.data.name == "synthetic":
-        notes.append(Note(kind="synthetic", text="The data is synthetic, so accuracy means nothing."))
-    return list(dict.fromkeys(notes))
+    return list(dict.fromkeys(notes + _remarks(trials)))
+
+
+def _remarks(trials: Sequence[Trial]) -> list[Note]:
+    """Remarks that differ only in their figures are said once, in the first one's words."""
+    alike: dict[str, list[str]] = {}
+    for trial in trials:
+        for remark in dict.fromkeys(trial.remarks):
+            alike.setdefault(re.sub(r"\d[\d.,]*", "", remark), []).append(remark)
+    return [Note(kind="remark", text=f"In {len(same)} of {len(trials)} trials: {same[0]}") for same in alike.values()]
 
 
 def noise_notes(trials: Sequence[Trial], reference: Sequence[Trial]) -> list[Note]:
-    done = [trial for trial in trials if trial.status == "ok"]
+    done = [trial for trial in trials if timed(trial)]
     counts = Counter(flag for trial in done for flag in set(trial.noise))
     notes = [
         Note(kind=flag, text=f"{text} during {counts[flag]} of {len(done)} trials. {AGAIN}")
@@ -40,7 +49,7 @@ def noise_notes(trials: Sequence[Trial], reference: Sequence[Trial]) -> list[Not
 
 
 def _interleaving_notes(done: Sequence[Trial], reference: Sequence[Trial]) -> list[Note]:
-    origins = {trial.seed: trial.origin for trial in reference if trial.status == "ok"}
+    origins = {trial.seed: trial.origin for trial in reference if timed(trial)}
     pairs = [(trial.origin, origins[trial.seed]) for trial in done if trial.seed in origins]
     apart = [(own, match) for own, match in pairs if own.sitting != match.sitting]
     if not apart:
@@ -59,6 +68,13 @@ def _switch_notes(config: Config, observed: Observed) -> Iterator[Note]:
         if key not in stepped_down:
             value = spell(getattr(config.train, key))
             yield Note(kind="no_effect", text=f"train.{key}={value} had no effect: {why}.")
+    launch = config.launch
+    for key, planned, seen in (
+        ("nodes", launch.nodes, observed.nodes),
+        ("data_parallel", launch.data_parallel, observed.data_parallel),
+    ):
+        if planned > 1 and seen != planned:
+            yield Note(kind="no_effect", text=f"launch.{key}={planned} did not act: the trial ran with {seen}.")
     if observed.effective_batch != config.effective_batch:
         planned = f"not the planned {config.effective_batch}"
         yield Note(kind="optimisation", text=f"The effective batch was {observed.effective_batch}, {planned}.")
@@ -82,6 +98,10 @@ def _idle_switches(config: Config, observed: Observed) -> Iterator[tuple[str, st
         yield "cuda_graph", "no step was replayed from a graph"
     if train.compile and not observed.compiled:
         yield "compile", "nothing was compiled"
+    if train.activations == "recompute" and not observed.recomputed_blocks:
+        yield "activations", "no block was recomputed"
+    if train.activations == "offload" and not observed.offloaded_bytes:
+        yield "activations", "a CPU has nowhere to move them" if on_cpu else "nothing was moved to the host"
     for key in ("data_on_device", "channels_last", "fused_optimizer"):
         if getattr(train, key) and not getattr(observed, key):
             yield key, "the trial ran without it"
@@ -124,7 +144,7 @@ def _recipe(variant: Variant) -> dict[str, Any]:
     config = variant.config
     recipe: dict[str, Any] = {"effective batch": config.effective_batch, "train.epochs": config.train.epochs}
     if variant.has_batch_norm:
-        recipe["BatchNorm's batch per pass"] = config.process_batch
+        recipe["BatchNorm's batch per pass"] = -(-config.process_batch // (config.launch.data_parallel or 1))
     return recipe | flatten(config.model_dump(include={"optim", "data", "model"}))
 
 

@@ -15,6 +15,7 @@ NUMBER = {
     )
     for mark, other in (".,", ",.")
 }
+ByLine = dict[int, float]
 UNFINISHED = "If the trial did not finish, say so in a status column: failed or diverged."
 
 
@@ -28,13 +29,13 @@ def readings(text: str) -> dict[str, Decimal]:
     }
 
 
-def read_measurements(sheet: Sheet, rows: Sequence[Row]) -> list[tuple[float, float]]:
-    """Each row's seconds, and its accuracy as a fraction."""
-    times, scores = ([_readings(row, column) for row in rows] for column in ("seconds", "accuracy"))
+def read_measurements(sheet: Sheet, timed: Sequence[Row], scored: Sequence[Row]) -> tuple[ByLine, ByLine]:
+    """The seconds of the `timed` rows, and the accuracies of the `scored` ones as fractions."""
+    times, scores = [_readings(row, "seconds") for row in timed], [_readings(row, "accuracy") for row in scored]
     marks = _marks(times) or _marks(scores) or ({"."} if sheet.delimiter == "," else set())
-    seconds = [_choose(row, found, marks) for row, found in zip(rows, times, strict=True)]
-    accuracies = _fractions(sheet, rows, [next(iter(found.values())) for found in scores])
-    return list(zip(seconds, accuracies, strict=True))
+    seconds = {row.line: _choose(row, found, marks) for row, found in zip(timed, times, strict=True)}
+    accuracies = _fractions(sheet, scored, [next(iter(found.values())) for found in scores])
+    return seconds, {row.line: accuracy for row, accuracy in zip(scored, accuracies, strict=True)}
 
 
 def _readings(row: Row, column: str) -> dict[str, Decimal]:

@@ -14,12 +14,17 @@ from windtunnel.study.verdicts.numbers import read_measurements, readings
 from windtunnel.study.verdicts.sheet import Row, Sheet, column_name, read_sheet
 from windtunnel.study.verdicts.summary import Rules, Summary
 from windtunnel.study.verdicts.table import unguard
+from windtunnel.study.verdicts.work import Work
 
 log = logging.getLogger(__name__)
 
 REQUIRED = ("variant", "seed", "seconds", "accuracy")
 JUDGED = ("judged_reference", "judged_repeats", "judged_margin", "judged_accuracy_loss")
-OPTIONAL = ("status", "eval_samples", "data", *JUDGED)
+FLAGS = ("resumed", "not_learned", "timing_only")
+OPTIONAL = ("status", "eval_samples", "data", *FLAGS, *Work._fields, *JUDGED)
+MOST_VARIANTS = 1000
+NO = ("", "no", "n", "false", "falsch", "faux", "falso")  # as spreadsheets spell a flag
+YES = ("yes", "y", "x", "true", "wahr", "vrai", "verdadero")
 TOTALS = ("total", "grand_total", "sum", "average", "mean", "median")
 FAILURES = ("diverged", "out_of_memory", "unsupported", "failed")
 STATUSES = {
@@ -40,6 +45,8 @@ def judge_table(
     sheet = _without_totals(read_sheet(path, REQUIRED, OPTIONAL))
     if not sheet.rows:
         raise BadInput(f"{path} has a header and no trials. Add one row for each trial.")
+    if len({row.cells.get("variant") for row in sheet.rows}) > MOST_VARIANTS:
+        raise BadInput(f"{path} has more than {MOST_VARIANTS:,} variants. Judge it in parts, each with the reference.")
     table = by_variant(_runs(sheet))
     reference = _reference(path, table, reference if reference is not None else _stated(sheet, "reference"))
     usual = Rules()
@@ -67,13 +74,36 @@ def _runs(sheet: Sheet) -> list[Run]:
     keys = _keys(sheet.rows)
     statuses = [_status(row) for row in sheet.rows]
     finished = [row for row, status in zip(sheet.rows, statuses, strict=True) if status == "ok"]
-    measured = iter(read_measurements(sheet, finished))
+    timed = [row for row in finished if not _flag(row, "resumed")]
+    seconds, accuracies = read_measurements(
+        sheet, timed, [row for row in finished if not _timing_only(row) or row.text("accuracy")]
+    )
     runs = []
     for row, (name, seed), status in zip(sheet.rows, keys, statuses, strict=True):
-        seconds, accuracy = next(measured) if status == "ok" else (None, None)
-        synthetic = row.text("data").lower() == "synthetic"
-        runs.append(Run(name, seed, seconds, accuracy, status, _eval_samples(row), synthetic))
+        measured = seconds.get(row.line), accuracies.get(row.line), status, _eval_samples(row)
+        flags = _timing_only(row), _flag(row, "resumed"), _flag(row, "not_learned")
+        runs.append(Run(name, seed, *measured, *flags, _work(row)))
     return runs
+
+
+def _flag(row: Row, column: str) -> bool:
+    text = row.text(column).casefold()
+    if text in NO or text in YES:
+        return text in YES
+    count = _whole(text)
+    if count is None or count < 0:
+        raise row.refusal(f"{column} is {row.text(column)!r}: write 0 or 1, or no or yes.")
+    return count > 0
+
+
+def _timing_only(row: Row) -> bool:
+    return _flag(row, "timing_only") or row.text("data").lower() == "synthetic"
+
+
+def _work(row: Row) -> Work:
+    data = column_name(row.text("data")).replace("_", "")  # CIFAR-10 is cifar10
+    model, train_set, test_set = (row.text(column) for column in Work._fields)
+    return Work(model, train_set or data, test_set or data)
 
 
 def _keys(rows: Sequence[Row]) -> list[tuple[str, int | str]]:
@@ -142,7 +172,7 @@ def read_share(text: str, what: str) -> float:
 def _reference(path: Path, table: dict[str, Rounds], wanted: str | None) -> str:
     if wanted in table:
         return wanted
-    names = f"Its variants are {', '.join(map(repr, table))}."
+    names = f"Its variants are {', '.join(map(repr, list(table)[:30]))}{', ...' * (len(table) > 30)}."
     if wanted is None:
         raise BadInput(f"Say with --reference which variant of {path} to compare the others with. {names}")
     alike = [name for name in table if _loosely(name) == _loosely(wanted)]

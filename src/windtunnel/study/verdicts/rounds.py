@@ -7,6 +7,7 @@ from windtunnel.study.plan import Plan
 from windtunnel.study.record import Trial
 from windtunnel.study.verdicts.decide import MOST_ROUNDS, Paired, Rounds, Run, by_variant
 from windtunnel.study.verdicts.summary import Rules
+from windtunnel.study.verdicts.work import for_timing_only
 
 LEAST_ROUNDS = 3
 MOST_FAILURES = 2  # one may be bad luck
@@ -23,7 +24,9 @@ def next_round(plan: Plan, trials: Sequence[Trial]) -> list[str]:
     The reference comes first. Rotated left by the round's number, it then runs before every variant in
     round 0 and after every variant in round 1, so that drift widens the intervals and does not shift them.
     """
-    table = by_variant(map(Run.of, trials), (variant.name for variant in plan.variants))
+    timing_only = for_timing_only(plan)
+    runs = (Run.of(trial, trial.variant in timing_only) for trial in trials)
+    table = by_variant(runs, (variant.name for variant in plan.variants))
     budget = plan.params.measure.budget_minutes * 60
     return choose_round(table, plan.reference, rules_of(plan), budget, plan.ladder)
 
@@ -39,8 +42,10 @@ def choose_round(
     if reference not in alive or done >= MOST_ROUNDS:
         return []
     names = alive if done < LEAST_ROUNDS else _unsettled(table, alive, reference, rules, ladder)
-    spent = sum(run.seconds or 0.0 for rounds in table.values() for run in rounds.values())
-    return names if spent + sum(_expected_seconds(table[name]) for name in names) <= budget_seconds else []
+    seconds = {name: [run.seconds or 0.0 for run in rounds.values()] for name, rounds in table.items()}
+    spent = sum(map(sum, seconds.values()))
+    expected = sum(max(seconds[name], default=0.0) for name in names)  # a trial that failed early says little
+    return names if spent + expected <= budget_seconds else []
 
 
 def _unsettled(table: dict[str, Rounds], alive: list[str], reference: str, rules: Rules, ladder: bool) -> list[str]:
@@ -56,9 +61,4 @@ def _unsettled(table: dict[str, Rounds], alive: list[str], reference: str, rules
 
 
 def _failures(rounds: Rounds) -> int:
-    return sum(run.status != "ok" for run in rounds.values())
-
-
-def _expected_seconds(rounds: Rounds) -> float:
-    """The longest so far: a trial that failed early says little about the next."""
-    return max((run.seconds or 0.0 for run in rounds.values()), default=0.0)
+    return len([run for run in rounds.values() if run.status != "ok"])

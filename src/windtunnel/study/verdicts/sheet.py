@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from windtunnel.config.errors import BadInput
@@ -19,6 +20,8 @@ BOMS = {  # UTF-32's begin like UTF-16's
     codecs.BOM_UTF16_BE: "utf-16",
 }
 WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+MOST_BYTES, MOST_LINES, MOST_COLUMNS = 20_000_000, 50_000, 1000
+HEADER_WITHIN = 100  # rows
 INVISIBLE = re.compile("[\ufeff\u200b]")
 UNIT = re.compile(r"\((s|sec|%)\)|\[(s|sec|%)\]")
 
@@ -55,10 +58,12 @@ def _plain(text: str) -> str:
 def read_sheet(path: Path, required: Sequence[str], optional: Collection[str]) -> Sheet:
     """The header is the first row that names every required column. Other columns are ignored."""
     text = _decode(path)
+    if max(text.count("\n"), text.count("\r")) > MOST_LINES:
+        raise BadInput(f"{path} has more than {MOST_LINES:,} lines. Delete empty rows, or judge it in parts.")
     nearest: list[str] = []
     for delimiter in DELIMITERS:
         lines = _lines(path, text, delimiter)
-        for line, cells in lines:
+        for line, cells in islice(lines, HEADER_WITHIN):
             names = [column_name(cell) for cell in cells]
             if set(required) <= set(names):
                 places = _places(Row(path, line, {}), names, {*required, *optional})
@@ -66,16 +71,20 @@ def read_sheet(path: Path, required: Sequence[str], optional: Collection[str]) -
                 return Sheet(delimiter, {name: cells[place] for name, place in places.items()}, rows)
             nearest = max(nearest, [name for name in required if name in names], key=len)
     missing = ", ".join(name for name in required if name not in nearest)
-    raise BadInput(f"{path} has no column named {missing}. Its header must have {', '.join(required)}.")
+    header = f"Its header must have {', '.join(required)}, and be among the first {HEADER_WITHIN} rows."
+    raise BadInput(f"{path} has no column named {missing}. {header}")
 
 
 def _decode(path: Path) -> str:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise BadInput(f"Can't read {path}: {error.strerror}. Give a CSV file or a results folder.") from error
     if raw.startswith(WORKBOOKS):
         raise BadInput(f"{path} is a workbook or an archive. Save the sheet as CSV.")
+    if len(raw) > MOST_BYTES:
+        raise BadInput(f"{path} is larger than {MOST_BYTES // 10**6} MB. Delete unused columns, or judge it in parts.")
     encodings = [encoding for bom, encoding in BOMS.items() if raw.startswith(bom)][:1]
     if not encodings and raw[:200].count(0) > 10:
         encodings = ["utf-16-be" if raw[::2].count(0) > raw[1::2].count(0) else "utf-16-le"]
@@ -92,6 +101,8 @@ def _lines(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[st
     first = 1
     try:
         for cells in reader:
+            if len(cells) > MOST_COLUMNS:
+                raise Row(path, first, {}).refusal(f"it has more than {MOST_COLUMNS:,} cells. Delete unused columns.")
             yield first, cells
             first = reader.line_num + 1
     except csv.Error as error:

@@ -7,12 +7,14 @@ from windtunnel.config.resolved import Config
 from windtunnel.study.plan import Plan, Variant
 from windtunnel.study.record import Trial
 from windtunnel.study.verdicts.compare import compare, judge_runs
-from windtunnel.study.verdicts.decide import Paired, Run, by_variant
+from windtunnel.study.verdicts.decide import Run, by_variant
 from windtunnel.study.verdicts.grid import grid_effects
-from windtunnel.study.verdicts.means import finished_pairs, means, payback, steady_speedup, target
+from windtunnel.study.verdicts.means import means, payback, steady_speedup, target, timed_pairs
 from windtunnel.study.verdicts.notes import noise_notes, variant_notes
 from windtunnel.study.verdicts.rounds import rules_of
+from windtunnel.study.verdicts.scaling import scaling
 from windtunnel.study.verdicts.summary import Summary, VariantSummary
+from windtunnel.study.verdicts.work import for_timing_only
 
 
 def trials_by_variant(plan: Plan, trials: Sequence[Trial]) -> dict[str, list[Trial]]:
@@ -25,7 +27,9 @@ def trials_by_variant(plan: Plan, trials: Sequence[Trial]) -> dict[str, list[Tri
 
 def summarise(plan: Plan, trials: Sequence[Trial]) -> Summary:
     grouped, rules = trials_by_variant(plan, trials), rules_of(plan)
-    table = by_variant((Run.of(trial) for own in grouped.values() for trial in own), grouped)
+    timing_only = for_timing_only(plan)
+    runs = (Run.of(trial, name in timing_only) for name, own in grouped.items() for trial in own)
+    table = by_variant(runs, grouped)
     summary = judge_runs(table, plan.reference, rules)
     reference = plan.variant(plan.reference)
     uncompiled = {_but_compile(v.config): v for v in plan.variants if not v.config.train.compile}
@@ -34,7 +38,7 @@ def summarise(plan: Plan, trials: Sequence[Trial]) -> Summary:
         twin = uncompiled.get(_but_compile(variant.config)) if variant.config.train.compile else None
         variants.append(_detailed(judged, plan, grouped, variant, reference, twin))
     rungs = [
-        compare(name, before, Paired.of(table[name], table[before]), rules, len(table) - 1)
+        compare(name, before, table[name], table[before], rules, len(table) - 1)
         for before, name in (pairwise(table) if plan.ladder else ())
     ]
     effects = grid_effects(plan.variants, table, rules)
@@ -45,6 +49,7 @@ def summarise(plan: Plan, trials: Sequence[Trial]) -> Summary:
         "rungs": tuple(rungs),
         "main_effects": tuple(effect for effect in effects if len(effect.levels) == 1),
         "interactions": tuple(effect for effect in effects if len(effect.levels) == 2),
+        "scaling": tuple(scaling(plan.variants, grouped)),
     }
     return summary.model_copy(update=details)
 
@@ -59,13 +64,13 @@ def _detailed(
 ) -> VariantSummary:
     """Add what only whole trial records can tell."""
     own, wanted = grouped[variant.name], plan.params.verdict
-    pairs = finished_pairs(own, grouped[reference.name])
-    twin_pairs = finished_pairs(own, grouped[twin.name]) if twin else []
+    pairs = timed_pairs(own, grouped[reference.name])
+    twin_pairs = timed_pairs(own, grouped[twin.name]) if twin else []
     details = {
         "means": means(own, wanted.price_per_gpu_hour),
         "steady_speedup": steady_speedup(pairs),
         "target": target(own, wanted),
-        "payback": payback(twin_pairs or pairs, wanted.margin),
+        "payback": payback(twin_pairs or (() if judged.differs_in else pairs), wanted.margin),
         "notes": (*judged.notes, *variant_notes(variant, reference, own)),
         "noise": tuple(noise_notes(own, grouped[reference.name])),
     }

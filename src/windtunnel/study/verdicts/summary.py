@@ -6,13 +6,17 @@ from windtunnel.config.resolved import Frozen
 
 TimeVerdict = Literal["faster", "slower", "same", "unresolved"]
 AccuracyVerdict = Literal["kept", "lost", "unresolved"]
+FixedBatch = Literal["total", "process"]
+OtherWork = Literal["model", "data", "test_set"]
 NoteKind = Literal[
     "no_effect",  # a switch was on and can't have acted, or did not
     "stepped_down",  # `auto` turned a switch off again
     "recompiled",  # graph breaks or recompiles
     "optimisation",  # it trains differently from the reference, and not only faster
     "skipped_steps",  # by fp16's loss scaler
-    "synthetic",  # accuracy means nothing
+    "synthetic",  # timing only: accuracy means nothing
+    "resumed",  # some trials carried on from a checkpoint, so their times are left out
+    "remark",  # what a trial said of itself, such as that it did not learn
     "failed",  # some trials did not finish
     "no_spread",  # every pair gave the same figure, so an interval has no width
     "gpu_shared",  # this kind and the three below are noise flags
@@ -46,7 +50,7 @@ class Comparison(Frozen):
 
     name: str
     against: str
-    pairs: int  # rounds that both finished
+    pairs: int  # rounds that both finished without resuming
     speedup: Interval  # the other's total time over this one's, with a 95% interval
     accuracy_change: Interval  # this one's minus the other's, a fraction, with a 95% interval
     time_verdict: TimeVerdict
@@ -57,6 +61,9 @@ class Comparison(Frozen):
     accuracy_reason: str
     time_more_rounds: int | None = None  # that would settle `unresolved`, if mean and spread hold
     accuracy_more_rounds: int | None = None  # None too when it can't be told, or passes 1,000
+    resumed_pairs: int = 0  # further rounds that both finished: they count for accuracy alone
+    # What is not the other's. Its time is then that of other work; with "test_set", accuracy is not compared.
+    differs_in: tuple[OtherWork, ...] = ()
 
     @property
     def more_rounds(self) -> int | None:
@@ -74,7 +81,7 @@ class MeanSeconds(Frozen):
 
 
 class Means(Frozen):
-    """Over a variant's finished trials."""
+    """Over a variant's finished trials. Resumed ones are in no time, rate, utilisation, power, energy or cost."""
 
     seconds: MeanSeconds = MeanSeconds()
     images_per_second: float | None = None  # steady: training alone
@@ -90,6 +97,8 @@ class Means(Frozen):
     loss_scale: float | None = None  # fp16 only: at the end of the run
     quantisation_error: float | None = None  # mixed precision only
     loss_ratio: float | None = None  # mixed precision only: float32 loss over mixed-precision loss
+    gpu_memory_bytes: float | None = None  # NVML's, as gpu_memory_percent
+    peak_gpu_bytes_by_device: tuple[float, ...] = ()
 
 
 class Target(Frozen):
@@ -119,6 +128,8 @@ class VariantSummary(Comparison):
     trials: int  # whatever their status
     finished: int  # with the status ok
     failures: dict[str, int] = {}  # the others, by status
+    resumed: int = 0  # of the finished ones
+    not_learned: int = 0  # of the finished ones
     means: Means = Means()
     steady_speedup: Interval = Interval()  # its steady images/s over the reference's, with a 95% interval
     target: Target | None = None  # None without a target accuracy
@@ -143,18 +154,34 @@ class Effect(Frozen):
     levels: tuple[Level, ...]
     rounds: int  # in which all its cells finished
     cells: int  # variants that it uses
-    cells_left_out: int  # because they, or their counterparts, never finished
+    cells_left_out: int  # because they, or their counterparts, never finished without resuming
     speedup: Interval  # 95%
     speedup_bounds: Interval  # what decided time_verdict: allows for the number of effects
     time_verdict: TimeVerdict
     accuracy_change: Interval  # 95%
 
 
+class Scaling(Frozen):
+    """A variant against its counterpart on the fewest GPUs. The intervals are 95%, and decide no verdict."""
+
+    name: str
+    against: str
+    fixed: FixedBatch  # the batch that both have: the total, or that of each GPU
+    devices: int  # GPUs on all nodes, or a CPU's processes
+    against_devices: int
+    pairs: int
+    speedup: Interval  # from start to finish
+    efficiency: Interval  # the speed-up over devices / against_devices
+    steady_speedup: Interval  # in training alone
+    steady_efficiency: Interval
+    also_changed: tuple[str, ...] = ()  # keys that `auto` set otherwise
+
+
 class Summary(Frozen):
     format: Literal[1] = 1
     reference: str
     variants: tuple[VariantSummary, ...]  # in the study's order, with the reference
-    best: str | None = None  # the fastest variant that is both faster and kept
+    best: str | None = None  # the fastest variant that is faster and kept, with the reference's model and data
     rules: Rules = Rules()
     comparisons: int = 0  # how many `faster` and `slower` allow for
     target_accuracy: float | None = None
@@ -162,6 +189,7 @@ class Summary(Frozen):
     rungs: tuple[Comparison, ...] = ()  # in a ladder: each variant against the one before
     main_effects: tuple[Effect, ...] = ()  # in a grid
     interactions: tuple[Effect, ...] = ()  # in a grid: of each two factors
+    scaling: tuple[Scaling, ...] = ()
 
     def variant(self, name: str) -> VariantSummary:
         return next(variant for variant in self.variants if variant.name == name)

@@ -8,7 +8,9 @@ from typing import Any
 
 from windtunnel.study.plan import Plan
 from windtunnel.study.record import Trial
-from windtunnel.study.verdicts.means import cost
+from windtunnel.study.verdicts.decide import Run
+from windtunnel.study.verdicts.means import cost, sensed
+from windtunnel.study.verdicts.work import for_timing_only
 
 # A spreadsheet runs a cell that starts like a formula, and readers trim spaces: an apostrophe prevents both.
 # Text that already looks guarded gets one more, so that taking one off always gives it back.
@@ -18,6 +20,7 @@ COLUMNS = (
     *("setup_seconds", "train_seconds", "eval_seconds", "compile_seconds", "peak_gpu_bytes", "energy_joules"),
     *("cost", "effective_batch", "data", "noise", "started", "id"),
     *("judged_reference", "judged_repeats", "judged_margin", "judged_accuracy_loss"),
+    *("resumed", "not_learned", "timing_only", "model", "train_set", "test_set"),
 )
 
 
@@ -39,17 +42,25 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def trials_csv(plan: Plan, trials: Iterable[Trial]) -> str:
-    """The last columns hold the study's rules, so that judging the file again gives the same verdicts."""
+    """The judged_ columns hold the study's rules, so that judging the file again gives the same verdicts."""
     wanted = plan.params.verdict
     rules = plan.reference, plan.params.repeats, wanted.margin, wanted.accuracy_loss
-    return to_csv(COLUMNS, ((*_row(trial, wanted.price_per_gpu_hour), *rules) for trial in trials))
+    price, timing_only = wanted.price_per_gpu_hour, for_timing_only(plan)
+    return to_csv(
+        COLUMNS, ((*_row(trial, price), *rules, *_marks(trial, trial.variant in timing_only)) for trial in trials)
+    )
+
+
+def _marks(trial: Trial, timing_only: bool) -> tuple[Any, ...]:
+    run = Run.of(trial, timing_only)
+    return trial.resumed, int(run.not_learned), int(run.synthetic), *run.work
 
 
 def _row(trial: Trial, price: float | None) -> tuple[Any, ...]:
-    seconds, config = trial.seconds, trial.config
+    seconds, config, energy = trial.seconds, trial.config, trial.energy_joules if sensed(trial) else None
     return (
         *(trial.variant, trial.seed, seconds.total, trial.accuracy, trial.status, trial.macro_f1),
         *(trial.eval_samples, trial.images_per_second, seconds.setup, seconds.train, seconds.eval),
-        *(seconds.compile, trial.peak_gpu_bytes, trial.energy_joules, cost(trial, seconds.total, price)),
+        *(seconds.compile, trial.peak_gpu_bytes, energy, cost(trial, seconds.total, price)),
         *(config.effective_batch, config.data.name, " ".join(trial.noise), trial.origin.started, trial.id),
     )
