@@ -5,21 +5,35 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from windtunnel.config.errors import BadInput
 from windtunnel.models.facts import ModelFacts
 
 
+class _QuickNorms(TorchFunctionMode):
+    """On the meta device BatchNorm is dozens of operators in Python. It counts no FLOPs, so its checks are enough."""
+
+    def __torch_function__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is not nn.functional.batch_norm:
+            return function(*arguments, **keywords or {})
+        features = arguments[0]
+        if keywords["training"] and features.numel() == features.shape[1]:
+            raise ValueError("BatchNorm needs more than one value a channel")
+        return features.clone()
+
+
 def exercise(model: nn.Module, classes: int, size: int, device: str) -> ModelFacts:
     """The facts, without `files`. On the meta device, which computes nothing, it takes fewer passes."""
     images = torch.randn(2, 3, size, size, device=device)
-    if device == "meta":
-        with _counter() as counter:  # a failure here is looked into on a real device
-            _train(model.to(memory_format=torch.channels_last), images.to(memory_format=torch.channels_last), classes)
-        flops, takes_channels_last = counter.get_total_flops(), True
-        with torch.no_grad():
+    if device == "meta":  # a failure here is looked into on a real device
+        model.to(memory_format=torch.channels_last)
+        with _QuickNorms(), _counter() as counter:
+            _train(model, images.to(memory_format=torch.channels_last), classes)
+        with _QuickNorms(), torch.no_grad():
             on_one_sample = _runs(model, images[:1])
+        flops, takes_channels_last = counter.get_total_flops(), True
     else:
         _train(model, images, classes)
         flops, on_one_sample = _flops(model, images), _runs(model, images[:1])

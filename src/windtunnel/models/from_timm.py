@@ -47,11 +47,12 @@ def create(name: str, classes: int, size: int, dropout: float | None, args: dict
 
 
 def head(model: Any, classes: int) -> list[str]:
-    """Distilled models have several."""
+    """Distilled models have a second one, which timm does not always list."""
     named = model.pretrained_cfg.get("classifier") or ()
     prefixes = tuple(f"{name}." for name in ([named] if isinstance(named, str) else named))
     candidates = heads.layers_as_wide_as(model, classes)
-    return [name for name in candidates if f"{name}.".startswith(prefixes)] or candidates[-1:]
+    listed = [name for name in candidates if f"{name.replace('_dist', '')}.".startswith(prefixes)]
+    return listed or candidates[-1:]
 
 
 def translate(name: str, weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:

@@ -62,7 +62,7 @@ def inspect_on(device: str, config: ModelConfig, classes: int, size: int) -> Mod
     with torch.device("meta") if device == "meta" else nullcontext():
         with keywords.checking(config.args):
             model = build.architecture(config, classes, size)
-        weights = _published_shapes(config, classes) if config.pretrained and not config.weights else None
+        weights = _published_shapes(config, classes, size) if config.pretrained and not config.weights else None
     if config.weights:
         weights = build.fit(loading.read_weights(Path(config.weights)), model, config, classes, size)
         if device != "meta":
@@ -72,11 +72,12 @@ def inspect_on(device: str, config: ModelConfig, classes: int, size: int) -> Mod
     return exercise(model.to(device), classes, size, device)
 
 
-def _published_shapes(config: ModelConfig, classes: int) -> loading.Weights:
+def _published_shapes(config: ModelConfig, classes: int, size: int) -> loading.Weights | None:
     """Stands in for the pretrained weights, to find out before a download whether they will fit."""
-    size = describe(config.name).made_for.size
-    assert size  # every library's model has one
-    return build.architecture(ModelConfig(name=config.name), classes, size).state_dict()
+    theirs = describe(config.name).made_for.size or size
+    if (size, config.stem, config.args) == (theirs, "original", {}):
+        return None
+    return build.architecture(ModelConfig(name=config.name), classes, theirs).state_dict()
 
 
 def _refusal(error: BaseException, name: str, config: ModelConfig, classes: int, size: int) -> str:
