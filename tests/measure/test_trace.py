@@ -39,6 +39,11 @@ def test_a_kernel_is_counted_once_and_not_again_under_its_operator():
     assert [(kernel.name[:4], kernel.calls) for kernel in trace.top_kernels()] == [("conv", 2), ("nccl", 1)]
 
 
+def test_copies_between_cards_are_communication():
+    split = Trace([event("gpu_memcpy", "Memcpy PtoP (Device -> Device)", 0, 2)], 1, on_gpu=True).split(0.002, 0)
+    assert (split.copies, split.compute, split.communication) == pytest.approx((0, 0, 0.002))
+
+
 def test_on_a_cpu_an_operator_has_its_own_time_only():
     kernels = Trace(ONE_STEP[:3], 1, on_gpu=False).top_kernels()
     assert {k.name: k.seconds for k in kernels} == pytest.approx(

@@ -95,6 +95,22 @@ def test_what_is_wrong_or_ambiguous_is_refused(save, message):
         judge_table(save(REFUSED[message]), "plain")
 
 
+@pytest.mark.parametrize(
+    ("message", "start", "piece", "count"),
+    [
+        ("larger than 20 MB", CLEAN, "#" * 1000, 20_000),
+        ("more than 50,000 lines", CLEAN, ",,,\r", 50_001),
+        ("line 8: it has more than 1,000 cells", CLEAN, ",", 1000),
+        ("more than 1,000 variants", CLEAN, "v{},0,1,0.9\n", 999),
+        ("among the first 100 rows", "\n" * 100 + CLEAN, "", 0),
+    ],
+    ids=["bytes", "lines", "columns", "variants", "header"],
+)
+def test_a_table_past_a_limit_is_refused(save, message, start, piece, count):
+    with pytest.raises(BadInput, match=message):
+        judge_table(save(start + "".join(piece.format(number) for number in range(count))), "plain")
+
+
 def test_likely_slips_are_pointed_out(save, caplog):
     judge_table(save(CLEAN.replace("café,2", "Café,7")), "plain")
     assert "count as two variants" in caplog.text

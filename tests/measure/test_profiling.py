@@ -1,0 +1,34 @@
+import gzip
+
+import pytest
+import torch
+
+from windtunnel.training import profiling
+
+
+@pytest.fixture(autouse=True)
+def few_steps(monkeypatch):
+    monkeypatch.setattr(profiling, "MOST_TIMED_STEPS", 3)
+
+
+def profiled(harness, folder, changes):
+    trainer = harness.trainer(changes, "tiny")
+    trainer.warm_up()
+    return profiling.profile_steps(trainer, folder / "trace.json.gz"), trainer
+
+
+def test_the_top_operators_memory_grows_with_the_batch_and_stays_out_of_the_timed_trace(harness, tmp_path):
+    (small, _), (large, trainer) = (profiled(harness, tmp_path, {"train.batch_size": size}) for size in (128, 512))
+    first = next(layer for layer in trainer.model.modules() if isinstance(layer, torch.nn.Conv2d))
+    assert large.operator_cpu_bytes >= 512 * first.out_channels * 8 * 8 * 4
+    assert 2 < large.operator_cpu_bytes / small.operator_cpu_bytes < 4.1
+    assert large.operator_gpu_bytes is None
+    assert b"[memory]" not in gzip.decompress((tmp_path / "trace.json.gz").read_bytes())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graph", [False, True])
+def test_a_gpus_operators_allocate_unless_a_graph_is_replayed(harness, tmp_path, graph):
+    changes = {"launch.device": "cuda", "train.fused_optimizer": True, "train.cuda_graph": graph}
+    step, _ = profiled(harness, tmp_path, changes)
+    assert step.operator_gpu_bytes is None if graph else step.operator_gpu_bytes > 128 * 8 * 8 * 4
