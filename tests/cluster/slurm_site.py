@@ -38,6 +38,7 @@ PreemptMode=REQUEUE
 MessageTimeout=60
 NodeName=node[1-2] NodeHostname={host} NodeAddr=127.0.0.1 Port=[6831-6832] CPUs=4 RealMemory=4000
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1
+PartitionName=graceful Nodes=ALL PriorityTier=1 PreemptMode=CANCEL GraceTime=120
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 

@@ -3,11 +3,12 @@
 import os
 import re
 import shutil
+from functools import reduce
 
 import pytest
 from cluster.parts import GATED_MODEL, until
 from cluster.slurm_site import PROGRAMS, running_site
-from programs import mlflow_runs, read, sets, stored
+from programs import ROOT, mlflow_runs, read, sets, stored
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(2400)]
 PARAMS = """
@@ -96,6 +97,34 @@ def test_scancel_ends_a_job_for_good(site, folder):
     assert site.job(job)["Restarts"] == "0"
     assert "Finished trials are kept" in log.read_text()
     assert not stored(folder)
+
+
+def test_a_job_requeues_itself_in_the_grace_time_of_a_cluster_that_would_cancel_it(site, folder):
+    job, log = submit(site, folder, *sets("study=single", "launch.slurm.partition=graceful"))
+    training(site, folder, job)
+    site.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
+    until(lambda: site.job(job)["Restarts"] == "1" or site.job(job)["JobState"] == "FAILED", "requeue")
+    assert site.job(job)["Restarts"] == "1"
+    assert "goes back into the queue" in log.read_text()
+    site.call("scancel", job)
+
+
+def test_the_example_script_runs_dvcs_stages_on_two_nodes(site, folder):
+    for name in ("src", "stages", "studies"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("dvc.yaml", ".dvcignore"):
+        shutil.copy(ROOT / name, folder)
+    (folder / "slow").unlink()
+    changes = {"mine.yaml": "single", "launch: {": "launch: {nodes: 2, ", "profile: false": "profile: true"}
+    (folder / "params.yaml").write_text(reduce(lambda text, pair: text.replace(*pair), changes.items(), PARAMS))
+    site.call("dvc", "init", "--no-scm", folder=folder)
+    site.call("dvc", "repro", "download", folder=folder)
+    asked = ["--parsable", "--nodes=2", "--gres=none", "--cpus-per-task=2", "--output=log"]
+    job = site.call("sbatch", *asked, ROOT / "environment/slurm.sbatch", folder=folder).strip()
+    assert site.final_state(job) == "COMPLETED", (folder / "log").read_text()
+    ((trial,), (profile,)) = stored(folder).values(), read(folder / "results/profiles.json")
+    assert (trial["status"], trial["observed"]["nodes"], profile["status"]) == ("ok", 2, "ok")
+    assert (folder / "results/report.html").exists()
 
 
 def test_slurms_refusal_and_several_tasks_a_node_are_bad_input(site, folder):

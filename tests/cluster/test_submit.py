@@ -1,8 +1,10 @@
 """`windtunnel submit`, through submitit's local executor. test_slurm has the real Slurm."""
 
+import contextlib
 import os
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,6 +20,8 @@ from windtunnel.cluster import allocation, submission, task
 from windtunnel.config.errors import BadInput, WindtunnelError
 from windtunnel.config.load import load_params, make_params
 from windtunnel.config.project import Project
+from windtunnel.models import choose
+from windtunnel.models.catalog import Entry
 from windtunnel.models.facts import ModelFacts
 from windtunnel.study import resolve
 
@@ -29,6 +33,8 @@ def in_project(project, monkeypatch):
     facts = {"layers": 3, "flops_per_image": 1, "has_batch_norm": False, "files": {}}
     known = ModelFacts.model_construct(**facts, trains_on_one_sample=True, takes_channels_last=True)
     monkeypatch.setattr(resolve, "examine", lambda *_, **__: (known, "c0de"))
+    monkeypatch.setattr(choose, "look_up", lambda *_: Entry())
+    monkeypatch.setattr(choose, "published_weights", lambda *_: None)
 
 
 @pytest.fixture
@@ -133,13 +139,21 @@ def test_who_is_requeued(tools, monkeypatch, state, preempted, signals, requeues
         assert ending is None
 
 
+def test_a_job_that_sees_none_of_its_gpus_does_not_train_on_the_cpu(project, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    job = task.Task(pytest.fail, project, on_gpus=True, console=contextlib.nullcontext)
+    with pytest.raises(WindtunnelError, match="asked for GPUs, but sees none"):
+        job._lead(SimpleNamespace(received=set()), project.folder / "over")
+    assert (project.folder / "over").exists()  # which ends the other tasks
+
+
 def test_the_login_node_fetches_what_the_job_will_resolve(project, fetched):
     (project.folder / "mine.yaml").write_text(
-        "variants:\n  one: {}\n  eight: {launch.processes: 8, data.name: cifar100, model.name: tiny}\n"
+        "variants:\n  one: {}\n  eight: {launch.processes: 8, data.name: cifar100, model.pretrained: true}\n"
         "  several: {model.name: tiny, data.name: synthetic}\nseveral_gpus_only: [several]"
     )
-    submission.check_and_fetch(load_params(project, ["study=mine.yaml", "model.pretrained=false"]), 1, project)
-    assert fetched == ["cifar10", "cifar100", "synthetic", ("resnet18", False), ("tiny", False)]
+    submission.check_and_fetch(load_params(project, ["study=mine.yaml"]), 1, project)
+    assert fetched == ["cifar10", "cifar100", "synthetic", ("resnet18", False), ("resnet18", True), ("tiny", False)]
     fetched.clear()
     submission.check_and_fetch(load_params(project, ["study=single"]), 0, project)
     assert fetched == ["digits", ("tiny", False)]

@@ -54,6 +54,8 @@ class Seat:
 class Crew:
     """The other nodes. Those that are not needed yet wait in the listening socket's queue."""
 
+    _first: Node  # this one, as of the last `gather`
+
     def __init__(self, project: Project, address: str | None) -> None:
         self.project, self.address = project, address or socket.gethostname()
         self.seats: list[Seat] = []
@@ -177,10 +179,11 @@ def _listen(address: str) -> socket.socket:
 
 def _hear_endings(pending: dict[Link, Seat], failed: Callable[[], None]) -> None:
     while pending:
-        for link in wait(list(pending)):  # type: ignore[type-var]
-            seat = pending.pop(link)  # type: ignore[arg-type]
+        ready = wait([link.fileno() for link in pending])
+        for link in [link for link in pending if link.fileno() in ready]:
+            seat = pending.pop(link)
             with suppress(Lost):
-                message = link.receive()  # type: ignore[union-attr]
+                message = link.receive()
                 seat.ended = message if isinstance(message, Ended) else None
             if seat.ended is None or seat.ended.failed:
                 failed()
