@@ -106,9 +106,26 @@ def test_files_as_windows_saves_them(project, encoding):
 
 
 @pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: f"```yaml\n{text}```\n",
+        lambda text: text.replace(" ", "\u00a0"),
+        lambda text: text.replace("\n  ", "\n\t"),
+        lambda text: text.replace(": 2", ': "2"'),
+    ],
+    ids=["fence", "no-break spaces", "tabs", "quoted numbers"],
+)
+def test_files_as_they_are_pasted(project, spoil):
+    text = "seed: 2 # two\ndata:\n  augment: [flip, shift]\n  path: a\u00a0b\nlaunch.slurm.gpus: 2\n"
+    clean = from_file(project, text)
+    assert from_file(project, spoil(text)) == clean
+    assert (clean.seed, clean.data.path, clean.launch.slurm.gpus) == (2, "a\u00a0b", 2)
+
+
+@pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("train:\n\tepochs: 1\n", "line 2.*spaces"),
+        ("train:\n\tepochs: 1\n  amp: off\n", "line 2.*spaces"),
         ("seed: 1\nseed: 2\n", "line 2.*duplicate"),
         ("train: {epochs: 1}\ntrain.epochs: 2\n", "set twice"),
         ("seed:1\n", "key: value"),

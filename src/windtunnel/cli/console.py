@@ -1,6 +1,7 @@
 """Messages and errors on the console, for the commands and the stages alike."""
 
 import errno
+import io
 import logging
 import os
 import signal
@@ -26,6 +27,8 @@ def plain_errors() -> Iterator[None]:
     """Prints what the package logs, and ends the program with a message, not a traceback, when it fails."""
     log.handlers, log.propagate = [_Lines()], False
     log.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale can't print every variant's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if "DVC_STAGE" in os.environ:  # a signal that ends DVC would leave its stage running
         die_with_parent(signal.SIGTERM)

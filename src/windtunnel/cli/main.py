@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from windtunnel.cli import commands, judge, mlflow_commands, tune
+from windtunnel.cli import clean, cluster, commands, doctor, init, judge, largest_batch, mlflow_commands, studies, tune
 from windtunnel.cli.console import plain_errors
 
 app = typer.Typer(
@@ -19,10 +19,17 @@ for command in (
     commands.train,
     commands.data,
     commands.show,
+    studies.studies,
     judge.judge,
     tune.tune,
+    largest_batch.largest_batch,
     mlflow_commands.ui,
     mlflow_commands.sync,
+    clean.clean,
+    cluster.submit,
+    cluster.join,
+    init.init,
+    doctor.doctor,
 ):
     app.command()(command)
 

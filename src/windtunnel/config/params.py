@@ -159,7 +159,9 @@ class OptimParams(Section):
 class SlurmParams(Section):
     partition: Text | None = Field(default=None, description="a partition's name, or null")
     account: Text | None = Field(default=None, description="an account's name, or null")
-    gpus: Annotated[Whole, Field(le=64)] | Text = Field(default=1, description="a number, or type:number as in a100:4")
+    gpus: Annotated[Whole, Field(le=64)] | Annotated[str, Field(pattern=r"^\S+:\d+$")] = Field(
+        default=1, union_mode="left_to_right", description="a number, or type:number as in a100:4"
+    )
     cpus: Annotated[Count, Field(le=1024)] | Auto = Field(default="auto", description="1 to 1024, or auto")
     memory: Text | None = Field(default=None, description="a size as Slurm takes it, as in 64G, or null")
     time: Text = Field(default="04:00:00", description="minutes, or a time as Slurm takes it, as in 04:00:00")

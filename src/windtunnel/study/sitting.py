@@ -25,7 +25,6 @@ from windtunnel.study.assemble import noise_of, trial_fields
 from windtunnel.study.code import examine
 from windtunnel.study.diagnosis import diagnose
 from windtunnel.study.launch import Launch, launch
-from windtunnel.study.node import require_one_launcher
 from windtunnel.study.observer import Observer
 from windtunnel.study.origin import container_image, dvc_experiment, git_commit
 from windtunnel.study.plan import Plan, Variant
@@ -43,8 +42,7 @@ RESULTS = ("ok", "diverged")  # the other statuses may be the day's bad luck, so
 @contextmanager
 def sole_use(project: Project) -> Iterator[None]:
     """Of the project, its cards and its nodes. Two runs at once would slow each other's trials, so the second waits."""
-    require_one_launcher(leading=True)
-    with _locked(project), nodes.leading(project):
+    with nodes.leading(project), _locked(project):
         yield
 
 
