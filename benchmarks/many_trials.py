@@ -5,6 +5,7 @@ left out. Run: python benchmarks/many_trials.py
 """
 
 import argparse
+import shutil
 import sys
 import tempfile
 import time
@@ -105,42 +106,50 @@ def timing(step: str, timings: Timings) -> Iterator[None]:
     timings[step] = time.perf_counter() - clock, time.process_time() - cpu
 
 
-def measure(batches: int, rates: int, rounds: int) -> Timings:
+def measure(project: Project, batches: int, rates: int, rounds: int) -> Timings:
     """With the data and the model's facts cached, as they are once a store has trials."""
     timings: Timings = {}
-    with tempfile.TemporaryDirectory() as folder:
-        project, out = Project(Path(folder), Path(folder)), Path(folder) / "results"
-        plan_it = planner(project, batches, rates, rounds)
-        fill_store(plan_it(), project, rounds)
-        with timing("plan", timings):
-            plan = plan_it()
-        with timing("read the store", timings):
-            sitting = Sitting(plan, project)
-            trials = run_rounds(sitting, outlook(sitting).failed_before)
-            profiles = [sitting.profile(variant) for variant in plan.variants]
-        if any(record.origin != ORIGIN for record in (*trials, *profiles)):
-            sys.exit("A record was measured, not read from the store.")
-        with timing("aggregate", timings):
-            write_results(out, plan, trials, profiles)
-        with timing("plot", timings):
-            write_report(read_results(out), out)
+    out = project.folder / "results"
+    for earlier in (out, Store(project).root):
+        shutil.rmtree(earlier, ignore_errors=True)
+    plan_it = planner(project, batches, rates, rounds)
+    fill_store(plan_it(), project, rounds)
+    with timing("plan", timings):
+        plan = plan_it()
+    with timing("read the store", timings):
+        sitting = Sitting(plan, project)
+        trials = run_rounds(sitting, outlook(sitting).failed_before)
+        profiles = [sitting.profile(variant) for variant in plan.variants]
+    if any(record.origin != ORIGIN for record in (*trials, *profiles)):
+        sys.exit("A record was measured, not read from the store.")
+    with timing("aggregate", timings):
+        write_results(out, plan, trials, profiles)
+    with timing("plot", timings):
+        write_report(read_results(out), out)
     return timings | {"all": tuple(map(sum, zip(*timings.values(), strict=True)))}
+
+
+def compare(project: Project, tries: int) -> float:
+    """Prints the table, and gives the largest ratio of CPU seconds."""
+    measure(project, 2, 2, 2)  # imports and fonts would flatter the ratio
+    print("| shape | step | 100 trials, CPU s | 1,000 trials, CPU s | CPU ratio | clock ratio |\n" + "|---" * 6 + "|")
+    worst = 0.0
+    for name, sizes in SHAPES.items():
+        runs = [[measure(project, *size) for size in sizes] for _ in range(tries)]
+        for step in (*STEPS, "all"):
+            clock, cpu = ([min(run[size][step][kind] for run in runs) for size in (0, 1)] for kind in (0, 1))
+            worst = max(worst, cpu[1] / cpu[0])
+            figures = f"{cpu[0]:.3f} | {cpu[1]:.3f} | {cpu[1] / cpu[0]:.1f} | {clock[1] / clock[0]:.1f}"
+            print(f"| {name} | {step} | {figures} |", flush=True)
+    return worst
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tries", type=int, default=3, help="of each size; each step's shortest time counts")
     tries = parser.parse_args().tries
-    measure(2, 2, 2)  # imports and fonts would flatter the ratio
-    print("| shape | step | 100 trials, CPU s | 1,000 trials, CPU s | CPU ratio | clock ratio |\n" + "|---" * 6 + "|")
-    worst = 0.0
-    for name, sizes in SHAPES.items():
-        runs = [[measure(*size) for size in sizes] for _ in range(tries)]
-        for step in (*STEPS, "all"):
-            clock, cpu = ([min(run[size][step][kind] for run in runs) for size in (0, 1)] for kind in (0, 1))
-            worst = max(worst, cpu[1] / cpu[0])
-            figures = f"{cpu[0]:.3f} | {cpu[1]:.3f} | {cpu[1] / cpu[0]:.1f} | {clock[1] / clock[0]:.1f}"
-            print(f"| {name} | {step} | {figures} |", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        worst = compare(Project(Path(folder), Path(folder)), tries)
     print(f"\nThe largest CPU ratio is {worst:.1f}; the target is at most {TARGET}.")
     sys.exit(worst > TARGET)
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from builders import make_plan, make_trial, make_variant
+from scipy.special import bdtr
 
 from windtunnel.config.params import Params
 from windtunnel.study.verdicts.rounds import next_round
@@ -15,28 +16,49 @@ from windtunnel.study.verdicts.summarise import summarise
 rates = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "error_rates.py")))
 
 
+def at_most(limit, happens, world, repeats, studies=2000):
+    """Whether it happens in no larger a share of the studies.
+
+    It stops early at a count so low that a true share of `limit` would give it once in 2,000 looks.
+    """
+    count = 0
+    for done, study in enumerate(rates.verdicts(world, repeats, studies), 1):
+        count += happens(study)
+        if done % 100 == 0 and bdtr(count, done, limit) < 0.0005:
+            return True
+    return count / studies <= limit
+
+
+def has_winner(study):
+    return any(time in ("faster", "slower") for time, _ in study)
+
+
 @pytest.mark.parametrize("repeats", [3, 5, None], ids=["3", "5", "auto"])
 @pytest.mark.parametrize("name", rates.IDENTICAL)
 def test_identical_variants_rarely_have_a_winner(name, repeats):
-    assert rates.false_winners(rates.IDENTICAL[name], repeats, studies=2000) <= 0.065
+    assert at_most(0.065, has_winner, rates.IDENTICAL[name], repeats)
 
 
 @pytest.mark.parametrize("repeats", [3, None], ids=["3", "auto"])
 def test_drift_names_no_winner_wherever_the_reference_is_listed(repeats):
     world = rates.World(drift=0.01, noise=0.005, reference="f")
-    assert rates.false_winners(world, repeats, studies=300) <= 0.065
+    assert at_most(0.065, has_winner, world, repeats, studies=300)
 
 
 def test_a_ten_percent_gain_is_found():
-    assert rates.share_called("faster", rates.World(gain=1.1), 5, studies=2000) >= 0.85
+    assert at_most(0.15, lambda study: "faster" not in study[-1], rates.World(gain=1.1), 5)
 
 
 def test_a_harmless_switch_is_kept_at_the_default_settings():
-    assert rates.share_called("kept", rates.World(), Params().repeats, studies=2000) >= 0.80
+    assert at_most(0.20, lambda study: "kept" not in study[-1], rates.World(), Params().repeats)
 
 
 def test_a_loss_just_past_the_limit_is_rarely_kept():
     assert rates.share_called("kept", rates.World(loss=0.01001), 3, studies=2000) <= 0.065
+
+
+def test_a_rate_that_is_too_high_is_caught():
+    assert not at_most(0.065, has_winner, rates.HARDER["the reference 5 times as noisy, and skewed"], 3)
 
 
 def test_the_simulation_decides_as_a_real_study_does():

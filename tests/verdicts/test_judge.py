@@ -26,6 +26,9 @@ SAVED = {
     "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": CLEAN.replace("\n", "\r"),
     "padded with nul": CLEAN.replace("plain,0", "plain\0,0"),
+    "coloured": CLEAN.replace("plain,0", "\x1b[1;32mplain\x1b[0m,0"),
+    "labels spelled loosely": f"{HEADER},model,data\n"
+    + BODY.replace("\n", ",ResNet ,CIFAR-10\n", 1).replace("0.9043\n", "0.9043,resnet,cifar10\n"),
     "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
     "utf-16 without a bom": CLEAN.encode("utf-16-be"),
     "german excel": ("sep=;\n" + GERMAN).encode("cp1252"),

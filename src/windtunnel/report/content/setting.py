@@ -105,14 +105,13 @@ def environment(results: Results) -> list[Block]:
 
 
 def _starts(plan: Plan) -> list[tuple[str, dict[str, Span]]]:
-    """One row for all the variants that start alike. A plan from before stems were recorded has none."""
+    """One row for all the variants that start alike."""
     rows: dict[tuple[str, ...], list[str]] = {}
     for variant in plan.variants:
         model, data = variant.config.model, variant.config.data
-        if "stem" in model.model_fields_set:
-            weights = model.weights or ("pretrained" if model.pretrained else "random")
-            stem = "for small images" if model.stem == "small" else "original"
-            rows.setdefault((model.name, stem, weights, _normalisation(data)), []).append(variant.name)
+        weights = model.weights or ("pretrained" if model.pretrained else "random")
+        stem = "for small images" if model.stem == "small" else "original"
+        rows.setdefault((model.name, stem, weights, _normalisation(data)), []).append(variant.name)
     columns = ("Model", "Stem", "First weights", "Normalisation")
     return [
         (

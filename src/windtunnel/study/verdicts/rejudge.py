@@ -102,7 +102,7 @@ def _timing_only(row: Row) -> bool:
 
 def _work(row: Row) -> Work:
     data = column_name(row.text("data")).replace("_", "")  # CIFAR-10 is cifar10
-    model, train_set, test_set = (row.text(column) for column in Work._fields)
+    model, train_set, test_set = (_loosely(row.text(column)) for column in Work._fields)
     return Work(model, train_set or data, test_set or data)
 
 

@@ -35,7 +35,7 @@ def _batch(config: Config, fixed: FixedBatch) -> Fraction:
 
 def _base(variant: Variant, family: Sequence[Variant]) -> Variant | None:
     """DataParallel and DDP share a base only on one GPU."""
-    own = variant.config.launch
+    own, own_scope = variant.config.launch, variant.config.train.batch_scope
     fewer = [
         other
         for other in family
@@ -47,7 +47,6 @@ def _base(variant: Variant, family: Sequence[Variant]) -> Variant | None:
         launch, scope = other.config.launch, other.config.train.batch_scope
         return width(launch), bool(launch.data_parallel) != bool(own.data_parallel), scope != own_scope
 
-    own_scope = variant.config.train.batch_scope
     return min(fewer, key=distance, default=None)
 
 

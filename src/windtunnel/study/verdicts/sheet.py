@@ -23,6 +23,7 @@ WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 MOST_BYTES, MOST_LINES, MOST_COLUMNS = 20_000_000, 50_000, 1000
 HEADER_WITHIN = 100  # rows
 INVISIBLE = re.compile("[\ufeff\u200b]")
+COLOUR = re.compile("\x1b\\[[0-9;]*m")  # in a table that a program printed to a log
 UNIT = re.compile(r"\((s|sec|%)\)|\[(s|sec|%)\]")
 
 
@@ -90,7 +91,7 @@ def _decode(path: Path) -> str:
         encodings = ["utf-16-be" if raw[::2].count(0) > raw[1::2].count(0) else "utf-16-le"]
     for encoding in encodings or ["utf-8-sig", "cp1252"]:
         try:
-            return raw.decode(encoding).replace("\0", "").rstrip("\x1a")  # old exports pad with these
+            return COLOUR.sub("", raw.decode(encoding)).replace("\0", "").rstrip("\x1a")  # old exports pad with these
         except UnicodeDecodeError:
             continue
     raise BadInput(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
