@@ -72,6 +72,11 @@ def test_cifar_comes_before_images_beside_it(project, pets):
     assert load(project, name="folder").info.train == 6
 
 
+def test_a_file_that_only_looks_like_cifar_leads_to_the_remedy(refusal, pets):
+    (pets / "train/metadata.parquet").touch()
+    assert "set data.name=folder" in refusal()
+
+
 def test_litter_changes_nothing(project, pets):
     clean = load(project)
     put(pets, "train/.ipynb_checkpoints/0.png", "train/cat/.ipynb_checkpoints/0.png", "__MACOSX/train/cat/0.png")

@@ -102,6 +102,15 @@ def test_a_photo_is_upright_however_the_camera_was_held(kind, orientation, store
     assert np.abs(quarters(saved(store(wide), kind, exif=exif)) - QUARTERS).max() <= 4
 
 
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+def test_flawed_metadata_does_not_cost_the_image():
+    text_for_a_number = struct.pack("<HHI4s", 0x011A, 2, 3, b"72\0\0")
+    upside_down = struct.pack("<HHII", 0x0112, 3, 1, 3)
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + upside_down + text_for_a_number + bytes(4)
+    assert (quarters(saved(np.rot90(COLOUR, 2), exif=exif)) == QUARTERS).all()
+    assert (quarters(saved(COLOUR, exif=b"Exif\0\0nonsense")) == QUARTERS).all()
+
+
 def test_a_colour_profile_is_applied_and_a_damaged_one_ignored():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"----").replace(b"gXYZ", b"rXYZ").replace(b"----", b"gXYZ")

@@ -78,6 +78,8 @@ def identify(path: str, project: Project) -> DataName:
     except NoCifar:
         if not project.find(path).is_dir():
             raise
+    except BadInput as error:  # such as a train.parquet of labels, beside class folders
+        raise BadInput(f"{error} If you meant class folders of images, set data.name=folder.") from error
     try:
         if survey(path, project).large:
             _without_cifar.add((path, project))

@@ -13,10 +13,12 @@ from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 MOST_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")  # not EPS, which runs a program
+# By EXIF orientation, from 2 up.
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 
 
 class Unreadable(ValueError):
@@ -38,7 +40,7 @@ def opened(file: Path | BinaryIO) -> Iterator[Image.Image]:
             if image.width * image.height > MOST_PIXELS:
                 raise Unreadable(too_large)
             yield image
-    except (Unreadable, FileNotFoundError, PermissionError):
+    except (Unreadable, FileNotFoundError, PermissionError, MemoryError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise Unreadable(too_large) from error
@@ -58,7 +60,7 @@ def as_shown(image: Image.Image, least: int) -> Image.Image:
     """Upright, in eight bits of sRGB, over white where transparent. A JPEG may shrink, to no side below `least`."""
     image.draft(None, (least, least))
     image.load()
-    ImageOps.exif_transpose(image, in_place=True)
+    image = _upright(image)
     profile = image.info.get("icc_profile")
     if image.mode == "F" or image.mode.startswith("I"):
         image = _eight_bits(image)
@@ -68,6 +70,14 @@ def as_shown(image: Image.Image, least: int) -> Image.Image:
     page = Image.new("RGB", image.size, "white")
     page.paste(_in_srgb(layered.convert(layered.mode[:-1]), profile), mask=layered.getchannel("A"))
     return page
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Not `exif_transpose`, which writes the metadata anew and fails on flaws in it that viewers ignore."""
+    turn = None
+    with suppress(Exception):
+        turn = dict(enumerate(_TURNS, 2)).get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image.transpose(Image.Transpose[turn]) if turn else image
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
