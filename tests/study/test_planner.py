@@ -111,7 +111,7 @@ def test_seed_data_and_machine_are_in_the_key(plan_for):
         (make_machine((9, 0), memory=2**27), ["train.data_on_device=true"], "does not fit"),
         (H100, ["data.fraction=0.0001"], "Raise data.fraction"),
         (H100, ["data.holdout=0.000001"], "holds out no image"),
-        (H100, ["model.pretrained=true"], "no pretrained weights"),
+        (H100, ["model.name=tiny", "model.pretrained=true"], "no pretrained weights"),
         (H100, ["model.name=resnet-18"], "Did you mean resnet18"),
         (H100, ["model.name=nowhere.py:build"], "no such file"),
         (H100, ["study=speedup"], "Did you mean speedups"),

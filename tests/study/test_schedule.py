@@ -78,7 +78,7 @@ def test_a_group_runs_together(repeats):
     variants = [v.model_copy(update={"against": groups[v.name]}) for v in (A, B, C, make_variant("d"))]
     stage = Stage(make_plan(variants, params=Params(repeats=repeats, measure={"warm_up": False}), within=["x"]))
     run_rounds(stage)
-    assert stage.calls[:4] == ["a0", "d0", "c0", "b0"] and len(stage.calls) == 12
+    assert " ".join(stage.calls) == "a0 d0 c0 b0 d1 a1 b1 c1 a2 d2 c2 b2"
 
 
 def test_the_estimate_stretches_stored_trials_of_the_same_machine():

@@ -103,7 +103,7 @@ class ProgressView:
         reached = "timing only," if trial.variant in self._timing_only else f"{100 * accuracy:.2f}% in"
         times = "once" if trial.resumed == 1 else f"{trial.resumed} times"
         resumed = f" (resumed {times}, so its time is not used)" if trial.resumed else ""
-        return f"{reached} {trial.seconds.total:.1f} s, {rate:,.0f} images/s{resumed}"
+        return f"{reached} {trial.seconds.total:.1f} s, {rate:,.{2 * (rate < 10)}f} images/s{resumed}"
 
     def trial_interrupted(self) -> None:
         self._bars.update(self._trial, visible=False)

@@ -43,7 +43,8 @@ def measured(finding: Finding) -> str:
     if len(readings) < 2:
         return read(claim, readings[0]) + part if readings else n.UNKNOWN
     estimates = [reading.value.estimate or 0.0 for reading in readings]
-    return f"{value(claim, min(estimates))} to {value(claim, max(estimates))}{part or f' in {covered} cases'}"
+    ends = dict.fromkeys(value(claim, end) for end in (min(estimates), max(estimates)))
+    return " to ".join(ends) + (part or f" in {covered} cases")
 
 
 def read(claim: Claim, reading: Reading) -> str:

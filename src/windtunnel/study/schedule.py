@@ -14,12 +14,14 @@ _NO_NEW_KERNELS = {"train": {"epochs", "accumulation", "pin_memory", "num_worker
 def run_rounds(sitting: Sitting, failed_before: Collection[str] = ()) -> list[Trial]:
     """A variant whose last trial failed, in this run or in `failed_before`, is tried without a warm-up."""
     plan = sitting.plan
+    groups: list[tuple[Plan, list[Trial]]] = [(group, []) for group in plan.groups()]
+    history = {variant.name: own for group, own in groups for variant in group.variants}
     trials: list[Trial] = []
     rehearsed: set[object] = set()
     failing = set(failed_before)
     for number in count():
         seed = plan.params.seed + number
-        variants = rotated(_round(plan, number, trials), number)
+        variants = [v for group, own in groups for v in rotated(_round(group, plan, number, own), number)]
         if not variants:
             break
         pending = [variant for variant in variants if sitting.stored_trial(variant, seed) is None]
@@ -27,6 +29,8 @@ def run_rounds(sitting: Sitting, failed_before: Collection[str] = ()) -> list[Tr
             sitting.rehearse(variant)
         done = [sitting.trial(variant, seed) for variant in variants]
         failing = {trial.variant for trial in done if trial.status not in ("ok", "diverged")}
+        for trial in done:
+            history[trial.variant].append(trial)
         trials += done
     return trials
 
@@ -45,34 +49,28 @@ def last_failed(plan: Plan, stored: Iterable[Trial]) -> set[str]:
     return {name for name, status in newest.items() if status not in ("ok", "diverged")}
 
 
-def _round(plan: Plan, number: int, trials: list[Trial]) -> list[Variant]:
+def _round(group: Plan, whole: Plan, number: int, trials: list[Trial]) -> list[Variant]:
     """Without the variants that ran out of memory: another seed needs as much."""
     too_large = {trial.variant for trial in trials if trial.status == "out_of_memory"}
-    if plan.params.repeats != "auto":
+    if whole.params.repeats != "auto":
         # With the reference first, rotation puts it both before and after each variant within two rounds.
-        variants = [v for group in plan.groups() for v in _reference_first(group)]
-        return [v for v in variants if v.name not in too_large] if number < plan.params.repeats else []
-    return [variant for group in plan.groups() for variant in _unsettled(group, plan, trials, too_large)]
+        variants = sorted(group.variants, key=lambda variant: variant.name != group.reference)
+        return [v for v in variants if v.name not in too_large] if number < whole.params.repeats else []
+    if group.reference in too_large:
+        return []
+    wanted = [variant for variant in _unsettled(group, whole, trials) if variant.name not in too_large]
+    # Waiting for a variant that will not run again, the reference would go on alone.
+    return [] if len(wanted) == 1 < len(group.variants) else wanted
 
 
-def _reference_first(group: Plan) -> list[Variant]:
-    return sorted(group.variants, key=lambda variant: variant.name != group.reference)
-
-
-def _unsettled(group: Plan, whole: Plan, trials: list[Trial], too_large: set[str]) -> list[Variant]:
+def _unsettled(group: Plan, whole: Plan, trials: list[Trial]) -> list[Variant]:
     """A group has its share of the budget."""
     from windtunnel.study.verdicts.rounds import next_round  # needs scipy, which fixed rounds need not import
 
-    if group.reference in too_large:
-        return []
     variants, params = {variant.name: variant for variant in group.variants}, whole.params
     budget = params.measure.budget_minutes * len(variants) / len(whole.variants)
     params = params.model_copy(update={"measure": params.measure.model_copy(update={"budget_minutes": budget})})
-    names = next_round(group.model_copy(update={"params": params}), [t for t in trials if t.variant in variants])
-    names = [name for name in names if name not in too_large]
-    # Where the others can't settle anything, the reference would otherwise go on alone for ever.
-    alone = names == [group.reference] and len(variants) > 1
-    return [] if alone else [variants[name] for name in names]
+    return [variants[name] for name in next_round(group.model_copy(update={"params": params}), trials)]
 
 
 def unrehearsed(

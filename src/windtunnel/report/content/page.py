@@ -18,7 +18,8 @@ def describe(results: Results) -> Page:
     plan, summary = results.plan, results.summary
     where = setting.sentence(results)
     first, *others = results.groups()
-    chart, apply = [verdicts.chart(first, where), *verdicts.key(first.summary)], commands(first)
+    chart = [verdicts.chart(first, where), *verdicts.key(first.summary)]
+    apply = [] if plan.source else commands(first)  # a published recipe is no advice for the user's own work
     opening = [*chart, *apply] if len(first.plan.variants) <= FEW else [*apply, *chart]
     sections = {
         "Published and measured" if plan.claims else "About the study": claims(results),
