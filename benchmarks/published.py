@@ -94,6 +94,8 @@ def run(options: argparse.Namespace) -> None:
     failed = []
     for given in options.studies or published():
         wanted = study(given, options.scale, Project.here())
+        if not wanted.source or wanted.name not in study_files(CHECKOUT):
+            raise BadInput(f"{given} is not a published study. Run it with `windtunnel run`.")
         if _file(options.docs, wanted.name, options.scale).exists() and not options.again:
             print(f"{wanted.name} is kept already.", flush=True)
             continue

@@ -132,14 +132,14 @@ def test_a_pretrained_vit_learns_with_its_head_alone(train_on, tmp_path):
 
     name, file = "timm/vit_base_patch16_224.orig_in21k_ft_in1k", tmp_path / "vit.safetensors"
     save_file(as_timm_names_them(load_file(hf_hub_download("google/vit-base-patch16-224", "model.safetensors"))), file)
-    ours = build_model(ModelConfig(name=name, pretrained=True, weights=str(file)), 10, 128).eval()
-    theirs = timm.create_model(name[5:], pretrained=True, pretrained_cfg_overlay={"file": str(file)}, img_size=128)
-    image = torch.randn(1, 3, 128, 128)
+    ours = build_model(ModelConfig(name=name, pretrained=True, weights=str(file)), 10, 96).eval()
+    theirs = timm.create_model(name[5:], pretrained=True, pretrained_cfg_overlay={"file": str(file)}, img_size=96)
+    image = torch.randn(1, 3, 96, 96)
     with torch.no_grad():
         torch.testing.assert_close(ours.forward_features(image), theirs.eval().forward_features(image))
 
     recipe = ADAM | {"train.epochs": 1, "train.batch_size": 10, "optim.lr": 0.003}
-    run = train_on((300, 100), recipe, 128, name=name, pretrained=True, weights=str(file), freeze=True)
+    run = train_on((150, 100), recipe, 96, name=name, pretrained=True, weights=str(file), freeze=True)
     file.unlink()
     print(f"accuracy {run.outcome.accuracy}")
     assert run.outcome.accuracy > 0.6

@@ -8,6 +8,9 @@ import time
 import pytest
 from harness import MODELS
 from programs import ROOT, call, mlflow_runs, read, sets, stored
+from ruamel.yaml import YAML
+
+from windtunnel.config.params import Params
 
 PARTS = (
     "src",
@@ -23,21 +26,19 @@ PARTS = (
 NO_PROFILE = "measure.profile=false"
 
 
-@pytest.fixture(scope="module")
-def first_run(tmp_path_factory):
-    from ruamel.yaml import YAML
-
-    from windtunnel.config.params import Params
-
-    folder = tmp_path_factory.mktemp("a project")
+def copy_project(folder, **params):
     (folder / ".dvc").mkdir()
     for part in PARTS:
         (shutil.copytree if (ROOT / part).is_dir() else shutil.copy)(ROOT / part, folder / part)
-    YAML().dump(
-        Params(repeats=1, measure={"warm_up": False}, tracking={"log_model": False}).model_dump(),
-        folder / "params.yaml",
-    )
+    chosen = Params(measure={"warm_up": False}, tracking={"log_model": False}, **params)
+    YAML().dump(chosen.model_dump(), folder / "params.yaml")
     call(folder, "git", "init")
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a project")
+    copy_project(folder, repeats=1)
     said = call(folder, "dvc", "repro")
     call(folder, "git", "add", ".")
     call(folder, "git", "commit", "-m", "First run")
@@ -165,6 +166,38 @@ def test_a_failed_trial_is_reported_and_tried_again(folder):
         (trial,) = newly_trained(folder, "dvc", *command, status=255)
         assert trial["status"] == "out_of_memory"
         assert "Out of memory" in (folder / "results/report.md").read_text()
+
+
+@pytest.mark.system
+def test_a_study_that_probes_memory_gets_through_the_pipeline(tmp_path):
+    copy_project(tmp_path, study="probing", repeats=2, data={"name": "digits"}, train={"epochs": 1})
+    (tmp_path / "studies" / "probing.yaml").write_text(
+        f"""
+        tolerates: [out_of_memory]
+        variants:
+          fits: {{model.name: "{MODELS}:plain"}}
+          large: {{model.name: "{MODELS}:too_large"}}
+          wide: {{launch.data_parallel: 64}}
+        claims:
+          - {{text: It takes under a day., published: 1 day, figure: train_seconds, of: fits, at_most: 86400}}
+          - {{text: Large is slower., published: 2x, figure: seconds, of: large, against: fits, about: 2}}
+          - {{text: Wide is faster., published: 0.5x, figure: seconds, of: wide, against: fits, about: 0.5}}
+        """
+    )
+    said = call(tmp_path, "dvc", "repro")
+    assert "Trials: 4. Already stored: 0." in said and "Not run: wide" in said
+    assert sorted((t["variant"], t["status"]) for t in stored(tmp_path).values()) == [
+        ("fits", "ok"),
+        ("fits", "ok"),
+        ("large", "out_of_memory"),
+    ]
+    results = tmp_path / "results"
+    assert [profile["variant"] for profile in read(results / "profiles.json")["profiles"]] == ["fits"]
+    first, second, third = read(results / "claims.json")["findings"]
+    assert first["readings"][0]["samples"] == 2
+    assert second["reason"] == "large ran out of memory." and third["reason"].startswith("wide was not run")
+    assert "large ran out of memory." in (results / "report.md").read_text()
+    assert newly_trained(tmp_path, "dvc", "repro") == []
 
 
 def test_dvc_does_not_restore_trials_that_were_measured_again(folder):

@@ -13,7 +13,11 @@ from programs import call, read, sets, stored
 from windtunnel.config.load import read_mapping
 
 QUICK = ("study=single", "repeats=1", "train.epochs=1", "measure.profile=false", "tracking.log_model=false")
-NET = "from torch import nn\n\ndef build(n):\n    return nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, n))\n"
+NET = """from torch import nn
+
+def build(classes):
+    return nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, classes))
+"""
 
 
 class Installed:

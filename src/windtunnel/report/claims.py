@@ -17,8 +17,8 @@ FIGURES = {
     "cpu_seconds": "CPU time of an epoch",
     "cuda_seconds": "CUDA time of an epoch",
     "kernel_calls": "kernel calls of an epoch",
-    "operator_cpu_bytes": "most CPU memory that one operator allocates in an epoch",
-    "operator_gpu_bytes": "most GPU memory that one operator allocates in an epoch",
+    "operator_cpu_bytes": "top operator's CPU memory in an epoch",
+    "operator_gpu_bytes": "top operator's GPU memory in an epoch",
     "ceiling_share": "share of the synthetic ceiling",
 }
 _COUNTED = {
@@ -40,11 +40,14 @@ def measured(finding: Finding) -> str:
     claim, readings = finding.claim, finding.readings
     covered = sum(len(reading.cells) for reading in readings)
     part = f", from {covered} of {len(claim.cells)} cases" if covered < len(claim.cells) else ""
-    if len(readings) < 2:
-        return read(claim, readings[0]) + part if readings else n.UNKNOWN
+    if not readings:
+        return n.UNKNOWN
+    what = f"{FIGURES[str(claim.figure)]} " if claim.compares else ""  # a bare ratio may be of times or of rates
+    if len(readings) == 1:
+        return what + read(claim, readings[0]) + part
     estimates = [reading.value.estimate or 0.0 for reading in readings]
     ends = dict.fromkeys(value(claim, end) for end in (min(estimates), max(estimates)))
-    return " to ".join(ends) + (part or f" in {covered} cases")
+    return what + " to ".join(ends) + (part or f" in {covered} cases")
 
 
 def read(claim: Claim, reading: Reading) -> str:
