@@ -199,7 +199,7 @@ def test_slurms_refusal_and_its_absence_are_bad_input(tools, monkeypatch, fetche
     [
         *((key, f"a{end}touch run") for key in ("partition", "account", "gpus", "memory", "time") for end in "\n\r"),
         *(("time", time) for time in ("4h", "1:2:3:4", "1", "01:00", "1.5", "10\n")),
-        *(("gpus", gpus) for gpus in ("a100", "a100:65", "1\n")),
+        *(("gpus", gpus) for gpus in ("a100", "a100:65", "a100:1\n")),
         ("memory", "1.5G"),
     ],
 )

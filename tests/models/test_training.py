@@ -18,7 +18,7 @@ from windtunnel.models.build import build_model
 from windtunnel.models.choose import expectations, resolve_model
 from windtunnel.models.weights import fetch_weights
 
-FEW, SLICE = (20, 10), (500, 100)
+FEW, SLICE = (20, 10), (1000, 300)
 MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
 HUB_RESNET = "timm/resnet18.a1_in1k"
 BRIEFLY = {"train.epochs": 1, "train.batch_size": 10, "optim.lr": 0.001, "train.fused_optimizer": True}
@@ -82,7 +82,8 @@ def test_fine_tuning_ends_well_above_training_from_scratch(train_on, project):
         fetch_weights(ModelConfig(name=HUB_RESNET, pretrained=True), project)
     except WindtunnelError:
         missing(f"{HUB_RESNET} from the Hugging Face hub")
-    recipe = ADAM | {"train.epochs": 1, "train.batch_size": 20, "train.channels_last": True}
+    # These weights move slowly: after one epoch at 0.001, a plain PyTorch loop is no better than from scratch.
+    recipe = ADAM | {"optim.name": "adamw", "optim.lr": 0.003, "train.epochs": 2, "train.channels_last": True}
     tuned = train_on(SLICE, recipe, 64, name=HUB_RESNET, pretrained=True)
     scratch = train_on(SLICE, recipe, 64, name=HUB_RESNET, stem="original")
     print(f"pretrained {tuned.outcome.accuracy}, from scratch {scratch.outcome.accuracy}")
