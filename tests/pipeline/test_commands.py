@@ -62,6 +62,7 @@ def test_train_writes_a_trial_and_its_weights_with_bars_on_a_terminal(folder):
             while True:
                 shown += os.read(screen, 4096)
     assert " left" in shown.decode() and "━" in shown.decode()
+    assert "Profiles to run" not in shown.decode() and "=null" not in shown.decode()
     trial = read(folder / "one/trial.json")
     assert trial["weights_sha256"] == hashlib.sha256((folder / "one/model.safetensors").read_bytes()).hexdigest()
     assert "Reused 1" in call(folder, *command)

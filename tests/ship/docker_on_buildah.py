@@ -46,6 +46,9 @@ def run(words):
     entrypoint = json.loads(buildah("inspect", "--type=image", given.image))["OCIv1"]["config"]["Entrypoint"]
     container = buildah("from", "--pull-never", given.image)
     try:
+        # Docker makes the folders above a mount open to all, and buildah to root alone.
+        targets = [fields(mount)["target"] for mount in given.mount]
+        buildah("run", "--isolation=chroot", container, "--", "mkdir", "--parents", *targets)
         command = ["buildah", "run", "--isolation=chroot", *options, container, "--", *entrypoint, *given.command]
         return subprocess.run(command).returncode
     finally:

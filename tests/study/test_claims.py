@@ -123,6 +123,11 @@ def test_a_claim_is_decided_by_its_interval(one, trials, outcome, why):
     assert finding.outcome == outcome and why in finding.reason
 
 
+def test_an_accuracys_interval_stays_among_possible_scores():
+    (reading,) = found(ACCURATE, [make_trial(B, 0, accuracy=0.5), make_trial(B, 1, accuracy=0.9)]).readings
+    assert dict(reading.value) == pytest.approx({"estimate": 0.7, "low": 0, "high": 1})
+
+
 def test_the_interval_is_students_on_the_logarithms_of_paired_rounds():
     (reading,) = found(TWICE, rounds(A, 100, 200, 400) + rounds(B, 50, 50, 50)).readings
     reach = 2 ** (4.302653 / 3**0.5)  # the ratios are 2, 4 and 8

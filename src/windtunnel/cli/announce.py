@@ -59,8 +59,10 @@ def _roughly(seconds: float) -> str:
 
 
 def _values(variant: Variant, keys: set[str]) -> dict[str, str]:
-    return {key: spell(value) for key, value in flatten(variant.config.model_dump()).items() if key in keys}
+    values = flatten(variant.config.model_dump())
+    values |= {key: "auto" for key in variant.automatic if values[key] is None}  # the data decides these
+    return {key: spell(value) for key, value in values.items() if key in keys}
 
 
 def _pairs(values: dict[str, str]) -> str:
-    return " ".join(f"{key.removeprefix('train.')}={value}" for key, value in values.items())
+    return " ".join(f"{key.removeprefix('train.')}={value}" for key, value in values.items() if value != "auto")

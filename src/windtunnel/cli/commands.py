@@ -65,7 +65,8 @@ def train(out: Out, overrides: Overrides = None, fresh: Fresh = False) -> None:
     project = Project.here()
     params = load_params(project, overrides or ())
     label = params.measure.fresh or (None if fresh else _label_in(out)) or f"train-{uuid4().hex[:12]}"
-    plan = make_plan(make_params(dotted(params) | {"repeats": 1, "measure.fresh": label}), probe(), project, SINGLE)
+    once = {"repeats": 1, "measure.fresh": label, "measure.profile": False}
+    plan = make_plan(make_params(dotted(params) | once), probe(), project, SINGLE)
     announce(plan)
     write_atomically(out / UNFINISHED, label)
     pipeline.download(pipeline.wanted_data(plan), project)

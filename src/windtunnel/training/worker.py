@@ -2,6 +2,7 @@
 
 import faulthandler
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -35,6 +36,7 @@ def work(folder: Path) -> None:
     if cards := cards_of(job.config.launch, ranks):
         own = [str(torch.cuda.get_device_properties(card).uuid) for card in cards]
         tell(Event(cards=tuple(uuid for uuids in ranks.gather(own) for uuid in uuids)))
+    multiprocessing.util.get_temp_dir()  # or each loader worker would make its own, and leave it when it is killed
     trainer = Trainer(job, ranks)
     tell(Event())
     trainer.warm_up()

@@ -65,10 +65,19 @@ def _readings(claim: Claim, evidence: Evidence, rules: Rules) -> Iterator[Readin
             found = Differences.of(samples, least_spread(step, 1 + claim.compares))
             # Profiles are taken once, however often the rounds are looked at.
             tail = time_tail(found.count, Rules() if _profiled(claim) else rules, len(groups))
-            value = found.interval(tail) if claim.figure in SCORES else found.ratio(tail)
+            value = _possible(found.interval(tail), claim) if claim.figure in SCORES else found.ratio(tail)
             if claim.figure in _COUNTED:
                 value = Interval(estimate=value.estimate, low=value.estimate, high=value.estimate)
             yield Reading(cells=cells, samples=found.count, value=value, outcome=_outcome(value, claim))
+
+
+def _possible(value: Interval, claim: Claim) -> Interval:
+    """After few rounds, Student's bounds can lie where no score can."""
+    if value.low is None or value.high is None:
+        return value
+    return Interval(
+        estimate=value.estimate, low=max(value.low, -1.0 if claim.compares else 0.0), high=min(value.high, 1.0)
+    )
 
 
 def _profiled(claim: Claim) -> bool:
