@@ -3,11 +3,14 @@
 import json
 import os
 import shutil
+import signal
+import subprocess
 import time
 
+import psutil
 import pytest
 from harness import MODELS
-from programs import ROOT, call, mlflow_runs, read, sets, stored
+from programs import ROOT, call, environment, mlflow_runs, read, sets, stored
 from ruamel.yaml import YAML
 
 from windtunnel.config.params import Params
@@ -198,6 +201,34 @@ def test_a_study_that_probes_memory_gets_through_the_pipeline(tmp_path):
     assert second["reason"] == "large ran out of memory." and third["reason"].startswith("wide was not run")
     assert "large ran out of memory." in (results / "report.md").read_text()
     assert newly_trained(tmp_path, "dvc", "repro") == []
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_stopping_dvc_in_the_fifth_trial_keeps_four(tmp_path, stop):
+    copy_project(tmp_path, study="single", repeats=5, train={"epochs": 1})
+    options = {"cwd": tmp_path, "env": environment(), "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["dvc", "repro", "train"], start_new_session=True, **options) as dvc:
+        assert any("[5/5] Training" in line for line in dvc.stderr)
+        family = psutil.Process(dvc.pid).children(recursive=True)
+        # A terminal sends Ctrl-C to the whole group; a scheduler signals only what it started.
+        (os.killpg if stop == signal.SIGINT else os.kill)(dvc.pid, stop)
+        dvc.communicate(timeout=60)
+    alive = psutil.wait_procs(family, timeout=30)[1]
+    assert [member for member in alive if member.status() != psutil.STATUS_ZOMBIE] == []
+    assert len(stored(tmp_path)) == 4
+    assert [trial["seed"] for trial in newly_trained(tmp_path, "dvc", "repro", "train")] == [4]
+
+
+@pytest.mark.system
+def test_a_temporary_experiment_runs_its_own_code_and_uses_the_projects_store(tmp_path):
+    copy_project(tmp_path, study="single", repeats=1, train={"epochs": 1})
+    call(tmp_path, "git", "add", ".")
+    call(tmp_path, "git", "commit", "-m", "Not yet run")
+    models = tmp_path / "src/windtunnel/models/builtin.py"
+    models.write_text(models.read_text().replace("64", "48"))
+    (trial,) = newly_trained(tmp_path, "dvc", "exp", "run", "--temp", *sets(NO_PROFILE))
+    assert trial["observed"]["parameters"] == 29_418 - 16 * (32 * 9 + 2 + 10)
 
 
 def test_dvc_does_not_restore_trials_that_were_measured_again(folder):
