@@ -42,13 +42,12 @@ def run(words):
     given = parser.parse_args(words)
     options = [f"--user={given.user[0]}", f"--workingdir={given.workdir[0]}"]
     options += [f"--env={name}={os.environ[name]}" for name in given.env]
-    options += [f"--mount={','.join(map('='.join, fields(mount).items()))}" for mount in given.mount]
+    for mount in map(fields, given.mount):
+        writable = ["rw"] if mount["type"] == "bind" else []  # Docker's default, but not buildah's
+        options.append(f"--mount={','.join([*map('='.join, mount.items()), *writable])}")
     entrypoint = json.loads(buildah("inspect", "--type=image", given.image))["OCIv1"]["config"]["Entrypoint"]
     container = buildah("from", "--pull-never", given.image)
     try:
-        # Docker makes the folders above a mount open to all, and buildah to root alone.
-        targets = [fields(mount)["target"] for mount in given.mount]
-        buildah("run", "--isolation=chroot", container, "--", "mkdir", "--parents", *targets)
         command = ["buildah", "run", "--isolation=chroot", *options, container, "--", *entrypoint, *given.command]
         return subprocess.run(command).returncode
     finally:

@@ -105,7 +105,7 @@ def test_a_user_with_no_passwd_entry_gets_results_that_open_outside(engine, tmp_
         ("ok", False),
         ("ok", True),
     ]
-    assert all(trial["image"].startswith("windtunnel:cuda13.0-") and "sha256:" in trial["image"] for trial in trials)
+    assert all(trial["origin"]["image"].startswith("windtunnel:cuda13.0-") and "sha256:" in trial["origin"]["image"] for trial in trials)
     assert {path.lstat().st_uid for name in (".windtunnel", "results") for path in (folder / name).rglob("*")} == {USER}
     assert [path.read_text() for path in (folder / ".venv").iterdir()] == ["the host's"]
 

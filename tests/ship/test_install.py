@@ -122,5 +122,5 @@ def test_a_download_runs_inside_a_repository_that_ignores_it(tmp_path, download,
     # As in the container, ./run takes the environment that it is started in, and so installs no 7 GB.
     said = call(folder, "env", "WINDTUNNEL_IN_CONTAINER=1", f"PYTHONPATH={folder / 'src'}", "bash", "run")
     assert said.rstrip().endswith("report.html") and not (folder / ".venv").exists()
-    assert [trial["git_commit"] for trial in stored(folder).values()] == [None]
+    assert [trial["origin"]["git_commit"] for trial in stored(folder).values()] == [None]
     assert call(tmp_path, "git", "status", "--short") == ""
