@@ -94,7 +94,7 @@ def test_a_user_with_no_passwd_entry_gets_results_that_open_outside(engine, tmp_
     assert said.endswith(f"unknown {USER}\n")
     assert "Runs can work here" in inside("windtunnel", "doctor")
 
-    assert inside().rstrip().endswith(f"{folder}/results/report.html")
+    assert inside().rstrip().endswith("Report: results/report.html")
     inside("dvc", "exp", "run", "--name", "compiled", *sets("train.compile=true"))
     inside("dvc", "exp", "run", "--queue", "--name", "queued", *sets("train.compile=false", "train.batch_size=64"))
     assert "Waiting for background work" in inside("dvc", "queue", "start")
@@ -105,7 +105,10 @@ def test_a_user_with_no_passwd_entry_gets_results_that_open_outside(engine, tmp_
         ("ok", False),
         ("ok", True),
     ]
-    assert all(trial["origin"]["image"].startswith("windtunnel:cuda13.0-") and "sha256:" in trial["origin"]["image"] for trial in trials)
+    assert all(
+        trial["origin"]["image"].startswith("windtunnel:cuda13.0-") and "sha256:" in trial["origin"]["image"]
+        for trial in trials
+    )
     assert {path.lstat().st_uid for name in (".windtunnel", "results") for path in (folder / name).rglob("*")} == {USER}
     assert [path.read_text() for path in (folder / ".venv").iterdir()] == ["the host's"]
 
