@@ -20,13 +20,17 @@ data:
   test_share: 0.2         # of a folder without test or val, the share that becomes the test set
   split_seed: 0           # decides that split
   stream: auto            # true, false: read a folder's images from disk in each epoch; auto if they don't fit
+  alternate_flips: false  # true mirrors each image in every second epoch, in place of at random
+  early_sizes: []         # smaller sides for the first epochs, one for each, as in [24, 24, 28]
+  test_views: 1           # 2 also scores each test image's mirror image; 6 also two shifted copies of both
 model:
-  name: auto              # resnet18 with a GPU, else tiny; or a torchvision or timm name, or file.py:function
+  name: auto              # resnet18 with a GPU, else tiny; or sprint, a torchvision or timm name, or file.py:function
   pretrained: false       # true, false: start from the published weights, with a new head
   weights: null           # a file of weights to start from
   stem: auto              # original, or small for small images; auto is small for those, from scratch
   dropout: null           # from 0 to below 1; null keeps the model's own
   freeze: false           # true trains only the head
+  whiten: false           # true sets the first convolution from the images' patches, and freezes it
   args: {}                # further keywords for the model's builder
 train:
   epochs: 10              # 1 or more
@@ -46,17 +50,20 @@ train:
   activations: keep       # recompute or offload save GPU memory
   deterministic: false    # true uses only kernels that repeat bit for bit
 optim:
-  name: sgd               # sgd, adam, adamw
+  name: sgd               # sgd, adam, adamw; or muon for the hidden layers, with SGD for the rest
   lr: auto                # SGD 0.1 and Adam 0.001 at an effective batch of 128, scaled with it; or a number
   momentum: 0.9           # SGD's, from 0 to below 1
   nesterov: true          # true, false: SGD's kind of momentum
   weight_decay: 5.0e-4    # 0 or more
-  schedule: one_cycle     # one_cycle, cosine, constant, exponential
+  schedule: one_cycle     # one_cycle, cosine, linear, constant, exponential
   decay: 0.975            # exponential's factor for each epoch
   warmup_epochs: 0        # the rate rises linearly over these first; may be a fraction
   label_smoothing: 0.0    # from 0 to below 1
   clip: null              # the largest gradient; null does not clip
   clip_by: norm           # norm of the whole gradient, or value of each of its entries
+  muon_lr: 0.05           # about the share of a hidden weight's norm that one step moves it by, at the peak
+  muon_momentum: 0.9      # from 0 to below 1
+  average: null           # the decay of a moving average of the weights, which is scored and saved; as in 0.99
 launch:
   processes: auto         # on each node; auto is every visible GPU, or 1 on a CPU
   nodes: 1                # machines that each trial runs on

@@ -75,9 +75,16 @@ def _figures(variant: Variant, random: Random) -> dict:
     count, samples = variant.config.train.epochs, variant.train_samples
     epochs = [
         Epoch(
-            **{"epoch": n, "samples_seen": n * samples, "train_loss": 2 / n, "eval_loss": 2.2 / n, "lr": 0.1},
-            **dict.fromkeys(("accuracy", "train_accuracy"), accuracy * n / count),
-            **{"seconds": each, "eval_seconds": 0.1, "elapsed": 5 + n * (each + 0.1)},
+            epoch=n,
+            samples_seen=n * samples,
+            train_loss=2 / n,
+            train_accuracy=accuracy * n / count,
+            eval_loss=2.2 / n,
+            accuracy=accuracy * n / count,
+            seconds=each,
+            eval_seconds=0.1,
+            elapsed=5 + n * (each + 0.1),
+            lr=0.1,
         )
         for n in range(1, count + 1)
     ]
@@ -90,12 +97,18 @@ def _step(variant: Variant) -> StepProfile:
     batch = variant.config.train.batch_size
     seconds = 8 * batch**0.5 / variant.train_samples
     return StepProfile(
-        **dict.fromkeys(("cuda_seconds", "kernel_calls", "peak_gpu_bytes")),
-        **dict.fromkeys(("images_per_second", "ceiling_images_per_second"), batch / seconds),
-        **{"steps": 10, "cpu_seconds": 10 * seconds, "step_seconds": seconds},
-        **{"peak_cpu_bytes": 2**29, "operator_cpu_bytes": 2**16 * batch},
+        steps=10,
+        cpu_seconds=10 * seconds,
+        cuda_seconds=None,
+        kernel_calls=None,
+        peak_cpu_bytes=2**29,
+        peak_gpu_bytes=None,
+        operator_cpu_bytes=2**16 * batch,
+        step_seconds=seconds,
+        images_per_second=batch / seconds,
+        ceiling_images_per_second=batch / seconds,
         split=StepSplit(data_wait=0, copies=None, compute=seconds, communication=0, launch_gaps=None),
-        top_kernels=[Kernel(name=f"aten::operator{i}", calls=3, seconds=seconds / 20) for i in range(10)],
+        top_kernels=tuple(Kernel(name=f"aten::operator{i}", calls=3, seconds=seconds / 20) for i in range(10)),
     )
 
 
@@ -126,7 +139,8 @@ def measure(project: Project, batches: int, rates: int, rounds: int) -> Timings:
         write_results(out, plan, trials, profiles)
     with timing("plot", timings):
         write_report(read_results(out), out)
-    return timings | {"all": tuple(map(sum, zip(*timings.values(), strict=True)))}
+    clock, cpu = zip(*timings.values(), strict=True)
+    return timings | {"all": (sum(clock), sum(cpu))}
 
 
 def compare(project: Project, tries: int) -> float:

@@ -60,7 +60,7 @@ def peak(count: int, stream: bool) -> int:
         write_images(home / "images", count)
         (home / "net.py").write_text(MODEL)
         settings = [word for setting in (*SETTINGS, f"data.stream={str(stream).lower()}") for word in ("-S", setting)]
-        command = [Path(sys.executable).with_name("windtunnel"), "train", "--out", "out", *settings]
+        command = [str(Path(sys.executable).with_name("windtunnel")), "train", "--out", "out", *settings]
         most, run = 0, subprocess.Popen(command, cwd=home, stdout=sys.stderr)
         top = psutil.Process(run.pid)
         while run.poll() is None:

@@ -19,7 +19,10 @@ base:
     mean: auto
     std: auto
     stream: false
-  model: {pretrained: false, weights: null, stem: original, dropout: null, freeze: false, args: {}}
+    alternate_flips: false
+    early_sizes: []
+    test_views: 1
+  model: {pretrained: false, weights: null, stem: original, dropout: null, freeze: false, whiten: false, args: {}}
   train:
     batch_scope: process
     accumulation: 1
@@ -45,6 +48,9 @@ base:
     label_smoothing: 0
     clip: null
     clip_by: norm
+    muon_lr: 0.05
+    muon_momentum: 0.9
+    average: null
   launch: {processes: 1, nodes: 1, data_parallel: 0}
 scales:
   brief:

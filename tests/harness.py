@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
 
+import numpy as np
 import torch
 from builders import make_config
 from safetensors.torch import load_file
@@ -72,6 +73,13 @@ class Harness:
         outcome = Outcome.model_validate_json(run.outcome)
         weights = load_file(folder / WEIGHTS)
         return SimpleNamespace(outcome=outcome, observed=outcome.observed, epochs=run.epochs, weights=weights)
+
+
+def normalised(harness, split):
+    images, labels = harness.dataset.split(split)
+    info = harness.dataset.info
+    images = (images / 255 - np.array(info.mean)) / np.array(info.std)
+    return torch.tensor(images, dtype=torch.float32).permute(0, 3, 1, 2).contiguous(), torch.tensor(labels)
 
 
 def assert_same_training(one, other, tolerance=1e-6):

@@ -36,6 +36,18 @@ def overflowing(num_classes):
     return Wrapped(num_classes, lambda _, scores: scores.detach() + 300 * (scores - scores.detach()))
 
 
+def deep(num_classes):
+    """With a hidden layer, and for any image size."""
+    layers = nn.Conv2d(3, 8, 2), nn.Tanh(), nn.Conv2d(8, 8, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(8, num_classes))
+
+
+def deep_overflowing(num_classes):
+    model = overflowing(num_classes)
+    model.inner = deep(num_classes)
+    return model
+
+
 def syncing(num_classes):
     return Wrapped(num_classes, lambda _, scores: scores * 2 if scores.sum().item() > 1e9 else scores)
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windtunnel.data.order import INDEX, REAL, TOP, TrainingOrder, evaluation_order
+from windtunnel.data.order import FLIP, INDEX, REAL, TOP, TrainingOrder, evaluation_order
 
 
 def order(samples, batch, accumulation=1, processes=1, rank=0, seed=0):
@@ -66,3 +66,11 @@ def test_a_crop_lies_inside_the_image_and_keeps_its_least_share(side, least):
     assert shares.min() >= least - 1e-9
     assert abs(shares.mean() - (1 + least) / 2) < 0.05 + 2 / side
     assert (np.maximum(height, width) - 1 <= 4 / 3 * np.minimum(height, width)).all()
+
+
+def test_alternating_flips_show_each_image_both_ways_in_any_two_epochs():
+    alternating = replace(order(1000, 128), alternate_flips=True)
+    rows = [alternating.epoch(number).rows for number in (1, 2, 3)]
+    first, second, third = (each[np.argsort(each[:, INDEX]), FLIP] for each in rows)
+    assert (first != second).all() and (first == third).all() and 400 < first.sum() < 600
+    assert (np.delete(rows[0], FLIP, 1) == np.delete(order(1000, 128).epoch(1).rows, FLIP, 1)).all()

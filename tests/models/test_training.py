@@ -36,6 +36,7 @@ heavy = pytest.mark.system  # larger members of a family that is there already
         ("densenet121", 8, {}),
         ("efficientnet_b0", 16, {"dropout": 0.2}),
         ("googlenet", 8, {}),
+        ("sprint", 16, {"args": {"widths": [16, 32, 32]}}),
         ("timm/vit_tiny_patch16_224", 32, {"args": {"depth": 2}}),
         *(
             pytest.param(name, size, {}, marks=heavy)

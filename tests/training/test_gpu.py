@@ -37,6 +37,8 @@ def repeatable_matrix_products(monkeypatch):
         ("tiny", {"data.image_size": 16}),
         ("partly_used", {"train.fused_optimizer": False}),
         ("dropping", {}),
+        ("deep_overflowing", {"train.amp": "fp16", "optim.name": "muon", "optim.lr": 1e-4}),
+        ("tiny", {"optim.name": "muon", "optim.average": 0.9, "model.whiten": True, "data.early_sizes": [6]}),
     ],
     ids=str,
 )

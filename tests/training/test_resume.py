@@ -50,6 +50,7 @@ def on_gpu(model, changes):
         ("restless", {"train.data_on_device": False, "train.num_workers": 1, "train.channels_last": True}),
         ("overflowing", {"train.amp": "fp16", "optim.name": "adam", "optim.lr": 1e-3}),
         ("partly_used", {"optim.name": "adam", "optim.lr": 1e-3}),
+        ("tiny", {"optim.name": "muon", "optim.average": 0.9, "model.whiten": True, "data.early_sizes": [6]}),
         on_gpu("dropping", {"train.amp": "fp16"}),
         on_gpu("tiny", {"optim.name": "adamw", "optim.lr": 1e-3, "train.data_on_device": False}),
     ],

@@ -1,8 +1,7 @@
-import numpy as np
 import pytest
 import torch
 from builders import make_config
-from harness import assert_same_training
+from harness import assert_same_training, normalised
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score
@@ -14,13 +13,6 @@ from windtunnel.training.graph import host_state
 from windtunnel.training.schedule import learning_rates, rate_table
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def normalised(harness, split):
-    images, labels = harness.dataset.split(split)
-    info = harness.dataset.info
-    images = (images / 255 - np.array(info.mean)) / np.array(info.std)
-    return torch.tensor(images, dtype=torch.float32).permute(0, 3, 1, 2).contiguous(), torch.tensor(labels)
 
 
 @pytest.mark.parametrize(
@@ -172,11 +164,13 @@ def test_a_loss_that_is_not_finite_ends_the_trial_without_an_accuracy(harness):
     assert [epoch.train_loss for epoch in run.epochs] == [None]
 
 
-@given(st.integers(4, 200), st.sampled_from(["one_cycle", "cosine"]))
+@given(st.integers(4, 200), st.sampled_from(["one_cycle", "cosine", "linear"]))
 def test_schedules_are_pytorchs(steps, name):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.3)
     if name == "cosine":
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    elif name == "linear":
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     else:
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=steps, cycle_momentum=False)
     for rate in learning_rates(name, 0.3, steps):

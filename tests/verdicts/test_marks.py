@@ -10,6 +10,7 @@ from windtunnel.config.params import Params
 from windtunnel.study.record import GpuUse
 from windtunnel.study.results import write_results
 from windtunnel.study.verdicts.folders import compare_folders
+from windtunnel.study.verdicts.notes import variant_notes
 from windtunnel.study.verdicts.rejudge import judge_table
 from windtunnel.study.verdicts.rounds import next_round
 from windtunnel.study.verdicts.summarise import summarise
@@ -179,3 +180,10 @@ def test_a_table_marks_resumed_rows_as_spreadsheets_do(tmp_path):
     path.write_text(path.read_text().replace("TRUE", "perhaps"))
     with pytest.raises(BadInput, match="line 3: resumed is 'perhaps'"):
         judge_table(path, "a")
+
+
+def test_an_accuracy_from_several_views_comes_with_that_from_one():
+    plain, viewed = make_variant("plain"), make_variant("viewed", {"data.test_views": 6})
+    trials = [make_trial(viewed, seed, single_view_accuracy=single) for seed, single in enumerate((0.92, 0.93))]
+    (note,) = variant_notes(viewed, plain, trials)
+    assert "6 views" in note.text and "92.50%" in note.text

@@ -31,8 +31,8 @@ def clean(
         print(f"Freed {decimal(size)} of {kind}.")
     sizes = usage(project)
     print(f"{project.state} holds {decimal(sum(sizes.values()))}:")
-    for name, kind in KINDS.items():
-        print(f"{decimal(sizes[name]):>11}  {'--' + name:<14} {kind.loss}")
+    for name in KINDS:
+        print(f"{decimal(sizes[name]):>11}  {'--' + name:<14} {KINDS[name].loss}")
     print(f"{decimal(sizes['rest']):>11}  {'the rest':<14} records, logs, reports and MLflow's database: never removed")
     if not asked:
         print("Nothing was removed. Name the kinds to free, as in `windtunnel clean --weights --traces`.")

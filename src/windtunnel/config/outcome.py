@@ -70,6 +70,7 @@ class Observed(Frozen):
     data_parallel: int = 0  # the GPUs that nn.DataParallel used
     recomputed_blocks: int = 0  # modules whose activations are computed again in the backward pass
     offloaded_bytes: int = 0  # of activations, moved to the host in one pass
+    muon_weights: int = 0  # tensors that took orthogonalised steps
 
 
 class Kernel(Frozen):

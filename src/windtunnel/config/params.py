@@ -50,6 +50,10 @@ def _three(value: Any) -> Any:
     return (value,) * 3 if isinstance(value, int | float) else value
 
 
+def _sizes(value: Any) -> Any:
+    return () if value is None else (value,) if isinstance(value, int) else value
+
+
 def _keywords(arguments: dict[str, Any]) -> dict[str, Any]:
     if not all(map(str.isidentifier, arguments)):
         raise ValueError("keywords are needed")
@@ -105,15 +109,21 @@ class DataParams(Section):
     test_share: Annotated[Share, Field(lt=1)] = Field(default=0.2, description="a fraction above 0 and below 1")
     split_seed: Annotated[Whole, Field(lt=2**32)] = Field(default=0, description="a whole number from 0 to 2^32 - 1")
     stream: Switch = "auto"
+    alternate_flips: Flag = False
+    early_sizes: Annotated[tuple[Annotated[Count, Field(le=4096)], ...], BeforeValidator(_sizes)] = Field(
+        default=(), description="a list of sides in pixels, as in [24, 24, 28]"
+    )
+    test_views: Annotated[Literal[1, 2, 6], Number] = Field(default=1, description="1, 2 or 6")
 
 
 class ModelParams(Section):
-    name: str = Field(default="auto", description="auto, tiny, a torchvision or timm name, or file.py:function")
+    name: str = Field(default="auto", description="auto, tiny, sprint, a torchvision or timm name, or file.py:function")
     pretrained: Flag = False
     weights: Text | None = Field(default=None, description="a file, or null")
     stem: Stem | Auto = Field(default="auto", description="auto, original or small")
     dropout: BelowOne | None = Field(default=None, description="a number from 0 to below 1, or null")
     freeze: Flag = False
+    whiten: Flag = False
     args: Annotated[Arguments, AfterValidator(_keywords), BeforeValidator(lambda given: given or {})] = Field(
         default=NO_ARGUMENTS, description="keywords with their values, as in {width_mult: 0.5}"
     )
@@ -143,17 +153,24 @@ class TrainParams(Section):
 
 
 class OptimParams(Section):
-    name: OptimizerName = Field(default="sgd", description="sgd, adam or adamw")
+    name: OptimizerName = Field(default="sgd", description="sgd, adam, adamw or muon")
     lr: Positive | Auto = Field(default="auto", description="a number above 0, or auto")
     momentum: BelowOne = Field(default=0.9, description="a number from 0 to below 1")
     nesterov: Flag = True
     weight_decay: NotNegative = Field(default=5e-4, description="a number from 0")
-    schedule: ScheduleName = Field(default="one_cycle", description="one_cycle, cosine, constant or exponential")
+    schedule: ScheduleName = Field(
+        default="one_cycle", description="one_cycle, cosine, linear, constant or exponential"
+    )
     decay: Share = Field(default=0.975, description="a factor above 0, up to 1")
     warmup_epochs: NotNegative = Field(default=0.0, description="a number from 0")
     label_smoothing: BelowOne = Field(default=0.0, description="a number from 0 to below 1")
     clip: Positive | None = Field(default=None, description="a number above 0, or null")
     clip_by: Literal["norm", "value"] = Field(default="norm", description="norm or value")
+    muon_lr: Positive = Field(default=0.05, description="a number above 0")
+    muon_momentum: BelowOne = Field(default=0.9, description="a number from 0 to below 1")
+    average: Annotated[BelowOne, Field(gt=0)] | None = Field(
+        default=None, description="a number above 0 and below 1, or null"
+    )
 
 
 class SlurmParams(Section):

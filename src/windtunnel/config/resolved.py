@@ -13,8 +13,8 @@ Activations = Literal["keep", "recompute", "offload"]
 Augmentation = Literal["shift", "flip", "vertical_flip", "crop"]
 Channels = tuple[float, float, float]
 DataName = Literal["cifar10", "cifar100", "digits", "synthetic", "folder"]
-OptimizerName = Literal["sgd", "adam", "adamw"]
-ScheduleName = Literal["one_cycle", "cosine", "constant", "exponential"]
+OptimizerName = Literal["sgd", "adam", "adamw", "muon"]
+ScheduleName = Literal["one_cycle", "cosine", "linear", "constant", "exponential"]
 Padding = Literal["black", "reflect"]
 Resize = Literal["crop", "squash", "pad"]
 Stem = Literal["original", "small"]
@@ -70,6 +70,9 @@ class DataConfig(Frozen):
     test_share: float = 0.2
     split_seed: int = 0
     stream: bool = False
+    alternate_flips: bool = False
+    early_sizes: tuple[int, ...] = ()
+    test_views: Literal[1, 2, 6] = 1
 
     @property
     def source(self) -> DataSource:
@@ -87,6 +90,7 @@ class ModelConfig(Frozen):
     dropout: float | None = None
     freeze: bool = False
     args: Arguments = NO_ARGUMENTS
+    whiten: bool = False
 
 
 class TrainConfig(Frozen):
@@ -120,6 +124,9 @@ class OptimConfig(Frozen):
     decay: float = 0.975
     warmup_epochs: float = 0.0
     label_smoothing: float = 0.0
+    muon_lr: float = 0.05
+    muon_momentum: float = 0.9
+    average: float | None = None
 
 
 class LaunchConfig(Frozen):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from windtunnel.config.errors import BadInput
 from windtunnel.config.machine import Machine
@@ -33,7 +34,7 @@ def resolve_data(data: DataParams, machine: Machine, project: Project, expects: 
         "std": expects.std,
         "stream": name == "folder" and _bytes(shape) > _room(machine),
     }
-    values = data.model_dump() | {"name": name, "image_size": size}
+    values: dict[str, Any] = data.model_dump() | {"name": name, "image_size": size}
     values |= {key: value for key, value in automatic.items() if values[key] == "auto"}
     config = DataConfig.model_validate(values | {"augment": sorted(set(values["augment"]), reverse=True)})
     _refuse_the_impossible(config, shape)
@@ -44,6 +45,7 @@ def data_notices(data: DataParams, config: DataConfig) -> Iterator[str]:
     """Values that have no effect, and the one guess that could cost accuracy unseen."""
     needs = {
         "data.augment has no shift": ("shift" in config.augment, ("shift_pixels", "padding")),
+        "data.augment has no flip": ("flip" in config.augment, ("alternate_flips",)),
         "data.augment has no crop": ("crop" in config.augment, ("crop_area",)),
         f"{config.name} is not a folder of images": (config.name == "folder", ("resize", "test_share", "split_seed")),
     }
@@ -51,6 +53,8 @@ def data_notices(data: DataParams, config: DataConfig) -> Iterator[str]:
         for key in keys:
             if not met and getattr(data, key) != DataParams.model_fields[key].default:
                 yield f"data.{key} has no effect, as {reason}."
+    if config.test_views > 1 and "flip" not in config.augment:
+        yield "data.test_views scores mirror images, unlike the training. Set it to 1, or add flip to data.augment."
     if config.name == "folder" and data.augment == "auto":
         kept = next(step for step in config.augment if step != "flip")
         yield (
@@ -83,6 +87,8 @@ def _refuse_the_impossible(config: DataConfig, shape: Shape) -> None:
             f"data.shift_pixels is {config.shift_pixels}, which can move an image of {shape.size} px out of sight. "
             "Lower it, or set it to auto."
         )
+    if max(config.early_sizes, default=0) > (side := config.image_size or shape.size):
+        raise BadInput(f"data.early_sizes has a side above the images' {side} px. Lower it, or raise data.image_size.")
     if config.name == "folder" and not config.stream and _bytes(shape) > (memory := host_memory()):
         raise BadInput(
             f"data.stream is false, but the images take {_bytes(shape) / 1e9:,.1f} GB at {shape.size} px, and there "

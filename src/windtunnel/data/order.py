@@ -24,11 +24,16 @@ class Passes:
     def split(self) -> list[np.ndarray]:
         return np.split(self.rows, np.cumsum(self.sizes)[:-1])
 
+    def cut(self, size: int) -> list["Passes"]:
+        """As single passes of at most `size` samples."""
+        return [Passes(rows, (len(rows),)) for rows in np.split(self.rows, range(size, len(self.rows), size))]
+
 
 @dataclass(frozen=True)
 class StepShape:
     sizes: tuple[int, ...]  # of each pass; the same on every rank
     samples: int  # real ones, on all ranks: what the step's gradient is averaged over
+    side: int | None = None  # that its images are shrunk to, in an early epoch
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class TrainingOrder:
     vertical_flip: bool = False
     crop_area: float | None = None  # the least share that a crop keeps; None does not crop
     side: int = 0  # of the images, for crops
+    alternate_flips: bool = False
 
     def steps(self) -> list[StepShape]:
         """An epoch: full steps, then one over the samples that are left."""
@@ -81,6 +87,9 @@ class TrainingOrder:
         rows[:, [DOWN, RIGHT]] = random.integers(2 * self.shift + 1, size=(self.samples, 2))
         rows[:, FLIP] = random.integers(1 + self.flip, size=self.samples)
         # Streams of their own, so that switching one of these on changes no other draw.
+        if self.flip and self.alternate_flips:
+            first = np.random.default_rng([self.seed, 0, 3]).integers(2, size=self.samples)
+            rows[:, FLIP] = (first[rows[:, INDEX]] + number) % 2
         if self.vertical_flip:
             rows[:, VERTICAL_FLIP] = np.random.default_rng([self.seed, number, 1]).integers(2, size=self.samples)
         if self.crop_area is not None:

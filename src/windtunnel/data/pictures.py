@@ -95,7 +95,7 @@ def _in_srgb(image: Image.Image, profile: Any) -> Image.Image:
     if image.mode not in ("RGB", "L", "CMYK", "LAB"):
         image = image.convert("RGB")
     if profile and isinstance(profile, bytes) and (transform := _transform(profile, image.mode)):
-        return transform.apply(image)  # type: ignore[no-any-return]
+        return transform.apply(image)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

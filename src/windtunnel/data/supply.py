@@ -32,6 +32,7 @@ class Supply:
             vertical_flip="vertical_flip" in data.augment,
             crop_area=data.crop_area if "crop" in data.augment else None,
             side=self.info.size,
+            alternate_flips=data.alternate_flips,
         )
         rows = sum(sum(shape.sizes) for shape in self.order.steps())
         self.feed = self._feed(training, rows, augmented=True)

@@ -69,7 +69,7 @@ class Survey:
     def notices(self, source: DataSource) -> Iterator[str]:
         yield from self.listing.notices
         yield from self.division(source).notices
-        if moving := Tally.of(shown(self.listing.names[at]) for at in np.flatnonzero(self.facts["frames"])):
+        if moving := Tally.of(shown(self.listing.names[int(at)]) for at in np.flatnonzero(self.facts["frames"])):
             yield f"Only the first frame or page is used of {moving}."
         if self.own_side is None or self.own_side > LARGEST_SIDE:
             yield self._size_notice(source)

@@ -12,9 +12,11 @@ from torch import nn
 from windtunnel.config.errors import BadInput, suggest
 from windtunnel.config.resolved import ModelConfig
 from windtunnel.models import builtin, heads, libraries, loading
-from windtunnel.models.catalog import TINY, is_function
+from windtunnel.models.catalog import SPRINT, TINY, is_function
+from windtunnel.models.sprint import Sprint
 from windtunnel.models.stems import shrink_stem
 
+_BUILT_IN: dict[str, Callable[..., object]] = {TINY: builtin.tiny, SPRINT: Sprint}
 # A library's keywords that would go behind the back of a key, with that key.
 _OURS = {"num_classes": "the data", "checkpoint_path": "model.weights"} | dict.fromkeys(
     ("weights", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay"), "model.pretrained"
@@ -59,7 +61,7 @@ def fit(weights: loading.Weights, model: nn.Module, config: ModelConfig, classes
 
 
 def in_library(name: str) -> bool:
-    return name != TINY and not is_function(name)
+    return name not in _BUILT_IN and not is_function(name)
 
 
 def _head(model: nn.Module, name: str, classes: int, size: int) -> list[str]:
@@ -80,7 +82,7 @@ def _from_library(config: ModelConfig, classes: int, size: int) -> nn.Module:
 
 
 def _from_function(config: ModelConfig, classes: int, size: int) -> nn.Module:
-    function = builtin.tiny if config.name == TINY else _load_function(config.name)
+    function = _BUILT_IN.get(config.name) or _load_function(config.name)
     model = function(classes, **copy.deepcopy(dict(config.args)))
     if not isinstance(model, nn.Module):
         raise BadInput(f"it returned {type(model).__name__}; it must return a torch.nn.Module")

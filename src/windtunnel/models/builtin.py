@@ -1,4 +1,4 @@
-"""The model that comes with Windtunnel."""
+"""The model for machines without a GPU."""
 
 from torch import nn
 

@@ -9,8 +9,9 @@ from windtunnel.config.resolved import Expectations, Frozen
 from windtunnel.models.cache import place, recall
 from windtunnel.models.inspector import ask
 
-TINY, TIMM_PREFIX = "tiny", "timm/"
-NAME_FORMS = "it takes auto, tiny, a torchvision or timm name, or file.py:function."
+TINY, SPRINT, TIMM_PREFIX = "tiny", "sprint", "timm/"
+BUILT_IN = (TINY, SPRINT)
+NAME_FORMS = "it takes auto, tiny, sprint, a torchvision or timm name, or file.py:function."
 
 
 class Published(Frozen):
@@ -35,8 +36,8 @@ def is_function(name: str) -> bool:
 
 
 def look_up(name: str, project: Project) -> Entry:
-    """`tiny` and a user's function have an empty entry. An unknown name is refused."""
-    if name == TINY or is_function(name):
+    """Our own models and a user's function have an empty entry. An unknown name is refused."""
+    if name in BUILT_IN or is_function(name):
         return Entry()
     if ":" in name or name.endswith(".py"):
         raise BadInput(f"model.name is {name!r}; {NAME_FORMS} A file needs its function, as in net.py:build.")

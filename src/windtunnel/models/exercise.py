@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from windtunnel.config.errors import BadInput
 from windtunnel.models.facts import ModelFacts
+from windtunnel.models.stems import colour_convolution
 
 
 class _QuickNorms(TorchFunctionMode):
@@ -45,6 +46,7 @@ def exercise(model: nn.Module, classes: int, size: int, device: str) -> ModelFac
         trains_on_one_sample=on_one_sample,
         takes_channels_last=takes_channels_last,
         files={},
+        has_colour_convolution=colour_convolution(model) is not None,
         parameters=sum(weight.numel() for weight in model.parameters() if not nn.parameter.is_lazy(weight)),
     )
 

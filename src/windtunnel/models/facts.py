@@ -22,6 +22,7 @@ class ModelFacts(Frozen):
     takes_channels_last: bool
     files: dict[str, str]  # a digest of each of the user's files that it is built from, by path
     parameters: int | None = None
+    has_colour_convolution: bool = True
 
 
 def model_facts(config: ModelConfig, classes: int, size: int, project: Project, version: str) -> ModelFacts:

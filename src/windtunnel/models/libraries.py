@@ -3,7 +3,7 @@
 from types import ModuleType
 
 from windtunnel.config.errors import BadInput, suggest
-from windtunnel.models.catalog import NAME_FORMS, TIMM_PREFIX, TINY
+from windtunnel.models.catalog import BUILT_IN, NAME_FORMS, TIMM_PREFIX
 
 
 def find(name: str) -> tuple[ModuleType, str]:
@@ -24,5 +24,5 @@ def find(name: str) -> tuple[ModuleType, str]:
     if bare != name:
         hint = suggest(bare, timms).replace("mean ", f"mean {TIMM_PREFIX}")
     else:
-        hint = suggest(name, [TINY, *from_torchvision.names(), *timms])
+        hint = suggest(name, [*BUILT_IN, *from_torchvision.names(), *timms])
     raise BadInput(f"model.name is {name!r}; {NAME_FORMS}{hint}")

@@ -43,3 +43,9 @@ def shrink_stem(model: nn.Module, family: str) -> None:
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.reset_parameters()
+
+
+def colour_convolution(model: nn.Module) -> nn.Conv2d | None:
+    """The layer that reads the images, if the model starts with a plain convolution."""
+    first = next((layer for layer in model.modules() if any(True for _ in layer.parameters(recurse=False))), None)
+    return first if isinstance(first, nn.Conv2d) and first.weight.shape[1] == 3 and first.groups == 1 else None

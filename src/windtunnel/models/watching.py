@@ -42,7 +42,7 @@ class Watch:
         """Not what the model writes, nor the libraries' downloads: either would differ from plan to plan."""
         from huggingface_hub import constants
 
-        caches = torch_home(), constants.HF_HOME, constants.HF_HUB_CACHE
+        caches = str(torch_home()), constants.HF_HOME, constants.HF_HUB_CACHE
         opened = {path for path in self.read - self.written if not any(map(path.is_relative_to, caches))}
         return (_imported() - self.before) | set(filter(is_users, opened))
 

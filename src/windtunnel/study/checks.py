@@ -46,6 +46,12 @@ def refusals(config: Config, setting: Setting) -> Iterator[str]:
         yield f"data.holdout {config.data.holdout} holds out no image. Raise it, or set it to 0."
     if config.optim.warmup_epochs > train.epochs:
         yield f"optim.warmup_epochs is more than the {train.epochs} of train.epochs. Lower it."
+    if len(config.data.early_sizes) > train.epochs:
+        yield f"data.early_sizes has more entries than the {train.epochs} of train.epochs. Shorten it."
+    if config.model.whiten and not setting.facts.has_colour_convolution:
+        yield f"model.whiten needs a convolution as the first layer, which {config.model.name} lacks. Set it to false."
+    if config.model.whiten and (config.model.pretrained or config.model.weights):
+        yield "model.whiten would overwrite the first layer of the weights that the model starts from. Set it to false."
     if config.launch.data_parallel and train.activations != "keep":
         yield "train.activations can't reach the copies that launch.data_parallel makes. Use launch.processes."
 
@@ -120,6 +126,9 @@ def notices(params: Params, config: Config, setting: Setting) -> Iterator[str]:
         yield "launch.data_parallel has no effect without a GPU. Run on one, or set it to 0."
     if config.optim.decay != OptimParams().decay and config.optim.schedule != "exponential":
         yield "optim.decay has no effect on this schedule. Set optim.schedule=exponential."
+    for key in ("muon_lr", "muon_momentum"):
+        if config.optim.name != "muon" and getattr(config.optim, key) != getattr(OptimParams(), key):
+            yield f"optim.{key} has no effect on this optimiser. Set optim.name=muon."
     if train.amp == "tf32" and setting.capability < (8, 0):
         yield "train.amp=tf32 has no effect without a GPU of compute capability 8.0. Try fp16 on a GPU, bf16 on a CPU."
     if train.amp == "bf16" and on_gpu and setting.capability < (8, 0):

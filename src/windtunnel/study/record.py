@@ -74,6 +74,7 @@ class Trial(Record):
     peak_gpu_bytes_by_device: tuple[int, ...] = ()  # each rank's, or each card's under DataParallel
     resumed: int = 0  # how often it carried on from a checkpoint. If it did, its time is no clean measurement
     remarks: tuple[str, ...] = ()  # about a trial that finished, such as that it did not learn; each with a remedy
+    single_view_accuracy: float | None = None  # where data.test_views is above 1
 
 
 class Diagnosis(Frozen):

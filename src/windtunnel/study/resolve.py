@@ -153,5 +153,5 @@ def _compile_pays(epochs: int, amp: Amp, processes: int, setting: Setting) -> bo
 
 def _optim(optim: OptimParams, effective_batch: int) -> OptimConfig:
     # Linear for SGD (Goyal et al., 2017), and by the square root for Adam (Malladi et al., 2022).
-    scaled = 0.1 * effective_batch / 128 if optim.name == "sgd" else 1e-3 * math.sqrt(effective_batch / 128)
+    scaled = 0.1 * effective_batch / 128 if optim.name in ("sgd", "muon") else 1e-3 * math.sqrt(effective_batch / 128)
     return OptimConfig.model_validate(optim.model_dump() | {"lr": _given(optim.lr, float(f"{scaled:.12g}"))})

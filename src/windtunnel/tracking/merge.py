@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from windtunnel.config.errors import BadInput
 from windtunnel.config.files import write_atomically
@@ -93,12 +93,12 @@ class _Merger:
                 self._skip(folder / "profiles.json", "holds a damaged profile, which is skipped.")
                 continue
             traces = self._plain(folder, [profile.trace] if profile.trace else [])
-            files = {TRACE: traces[profile.trace]} if profile.trace in traces else {}
+            files = {TRACE: traces[profile.trace]} if profile.trace and profile.trace in traces else {}
             self._add(self.store.profiles, profile.model_copy(update={"trace": None}), files)
         if trials := results.trials:
             # Results say neither when nor from which commit they were reported.
             reported = max(trial.origin.started for trial in trials)
-            known = {"id": study_id(results.plan, trials), "trials": [trial.id for trial in trials]}
+            known: dict[str, Any] = {"id": study_id(results.plan, trials), "trials": [trial.id for trial in trials]}
             study = Study(**known, plan=results.plan, reported=reported, git_commit=None, dvc_experiment=None)
             self._add_study(study, ids, folder)
 

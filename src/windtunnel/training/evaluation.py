@@ -14,6 +14,7 @@ from windtunnel.data.order import Passes
 from windtunnel.training.objective import Objective
 from windtunnel.training.precision import finite, quantisation_error, watching_dtypes, without_autotuning
 from windtunnel.training.ranks import Ranks
+from windtunnel.training.views import further_views
 
 
 class Scores(NamedTuple):
@@ -22,6 +23,7 @@ class Scores(NamedTuple):
     macro_f1: float
     samples: int
     chance: float
+    single_view_accuracy: float | None = None  # where the others are of several views
 
 
 @contextmanager
@@ -39,19 +41,14 @@ class Evaluation:
     """Runs the uncompiled model, and no collective until the end."""
 
     def __init__(self, objective: Objective, feed: Feed, passes: Passes, classes: int, ranks: Ranks) -> None:
-        self.objective, self.feed, self.passes, self.classes, self.ranks = (
-            objective,
-            feed,
-            passes,
-            classes,
-            ranks,
-        )
+        self.objective, self.feed, self.passes = objective, feed, passes
+        self.classes, self.ranks = classes, ranks
 
-    def __call__(self, mixed: bool, alive: Callable[[], None]) -> Scores:
+    def __call__(self, mixed: bool, views: int, alive: Callable[[], None]) -> Scores:
         # Each rank has its own BatchNorm statistics. The first rank's are saved, so they are the ones scored.
         self.ranks.copy_from_first(self.objective.buffers())
         self.feed.start(self.passes)
-        results = []
+        single, several = [], []
         told = time.monotonic()
         with evaluating(self.objective):
             for size in self.passes.sizes:
@@ -59,9 +56,12 @@ class Evaluation:
                     told = time.monotonic()
                     alive()
                 images, labels = self.feed.next(size)
-                results.append((*self.objective.plain(images, labels, mixed), labels))
-        losses, predicted, actual = zip(*results, strict=True)
-        return self._score(torch.stack(losses).double().sum(), torch.cat(predicted), torch.cat(actual))
+                scores = self.objective.scores(images, mixed)
+                single.append((*self.objective.judge(scores, labels), labels))
+                if views > 1:
+                    several.append((*self.objective.judge(self._mean(scores, images, mixed, views), labels), labels))
+        plain = self._total(single)
+        return self._total(several)._replace(single_view_accuracy=plain.accuracy) if several else plain
 
     def warm_up(self) -> tuple[str, ...]:
         """Returns the types that the layers computed in."""
@@ -83,6 +83,16 @@ class Evaluation:
             quantisation_error=quantisation_error(self.objective, self.objective.half_type),
             loss_ratio=finite((full / mixed).item()),
         )
+
+    def _mean(self, scores: torch.Tensor, images: torch.Tensor, mixed: bool, views: int) -> torch.Tensor:
+        total, weights = scores.float(), 1.0
+        for view, weight in further_views(images, views):
+            total, weights = total + weight * self.objective.scores(view, mixed), weights + weight
+        return total / weights
+
+    def _total(self, results: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> Scores:
+        losses, predicted, actual = zip(*results, strict=True)
+        return self._score(torch.stack(losses).double().sum(), torch.cat(predicted), torch.cat(actual))
 
     def _first_batch(self) -> Batch:
         size = self.passes.sizes[0]

@@ -60,6 +60,7 @@ class Outcome(Frozen):
     observed: Observed
     accuracy: float | None
     macro_f1: float | None
+    single_view_accuracy: float | None = None
     chance: float  # the accuracy of always naming the commonest class
     eval_samples: int
     optimizer_steps: int
@@ -82,6 +83,6 @@ class CannotUse(Exception):
     """The model does not work with a switch. The launch starts all ranks again without it, if it was `auto`."""
 
     def __init__(self, key: str, reason: str) -> None:
-        off = "keep" if key == "train.activations" else "false, or auto"
+        off = {"train.activations": "keep", "data.early_sizes": "[]"}.get(key, "false, or auto")
         super().__init__(f"{key} can't work with this model: {reason}. Set {key}={off}.")
         self.step_down = StepDown(key=key, reason=reason)

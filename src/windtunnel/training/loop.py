@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -40,6 +41,7 @@ def train(trainer: Trainer, keeper: Keeper, weights: Path) -> Outcome:
         observed=observe(trainer, epoch, compiled),
         accuracy=None if diverged else scores.accuracy,
         macro_f1=None if diverged else scores.macro_f1,
+        single_view_accuracy=None if diverged else scores.single_view_accuracy,
         chance=scores.chance,
         eval_samples=scores.samples,
         optimizer_steps=number * len(trainer.shapes),
@@ -61,7 +63,7 @@ def _diverged(epoch: Epoch, steps: int, last: bool) -> bool:
 
 def run_steps(trainer: Trainer, keeper: Keeper) -> None:
     """The rest of an epoch's steps. Only a checkpoint reads from the device, so the host runs ahead of it."""
-    for shape in trainer.shapes[keeper.progress.steps :]:
+    for shape in trainer.shapes_in(len(keeper.progress.epochs) + 1)[keeper.progress.steps :]:
         keeper.before_step()
         trainer.run_step(shape, trainer.feed)
         keeper.progress.steps += 1
@@ -74,8 +76,7 @@ def run_epoch(trainer: Trainer, number: int, keeper: Keeper) -> tuple[Epoch, Sco
     run_steps(trainer, keeper)
     keeper.stop_clock()
     trained = time.monotonic()
-    # The last score is taken in float32, so that the saved weights give it in plain PyTorch.
-    scores = trainer.evaluate(number < trainer.config.train.epochs, lambda: keeper.tell(Event()))
+    scores = _evaluate(trainer, number == trainer.config.train.epochs, keeper)
     eval_seconds, elapsed = time.monotonic() - trained, keeper.elapsed
     loss, correct = ranks.add_up(torch.stack([step.loss, step.correct.double()])).tolist()
     samples = trainer.order.samples
@@ -94,6 +95,15 @@ def run_epoch(trainer: Trainer, number: int, keeper: Keeper) -> tuple[Epoch, Sco
         skipped_steps=number * len(trainer.shapes) - int(update.taken),
     )
     return epoch, scores
+
+
+def _evaluate(trainer: Trainer, last: bool, keeper: Keeper) -> Scores:
+    """The last score is taken in float32, so that the saved weights give it in plain PyTorch."""
+    average = trainer.update.average
+    if average is not None and last:
+        average.put_in_model()
+    with average.in_model() if average is not None and not last else nullcontext():
+        return trainer.evaluate(not last, trainer.config.data.test_views if last else 1, lambda: keeper.tell(Event()))
 
 
 def _passes_left(trainer: Trainer, number: int, steps_done: int) -> Passes:

@@ -27,30 +27,42 @@ class Objective(nn.Module):
         self.offload = Offload(model) if activations == "offload" and on_gpu else None
         gpus = config.launch.data_parallel if on_gpu else 0
         self.spread = spread(model, gpus, self.half_type) if gpus else None
-        self.compiled: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+        self.compiled: Callable[..., tuple[Tensor, Tensor]] | None = None
         if config.train.compile:
             self.compiled = torch.compile(self.plain, dynamic=False)
 
-    def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, images: Tensor, labels: Tensor, side: int | None = None) -> tuple[Tensor, Tensor]:
         # An epoch's short last batch is not worth a second compilation.
         if self.compiled is not None and len(labels) == self.usual_size:
-            return self.compiled(images, labels)
+            return self.compiled(images, labels, side=side)
         with self.offloading():
-            return self.plain(images, labels)
+            return self.plain(images, labels, side=side)
 
     def offloading(self) -> AbstractContextManager[None]:
         return self.offload() if self.offload else nullcontext()
 
-    def plain(self, images: Tensor, labels: Tensor, mixed: bool = True) -> tuple[Tensor, Tensor]:
-        if self.image_size is not None and self.image_size != images.shape[-1]:
-            shrinking = self.image_size < images.shape[-1]
-            images = functional.interpolate(images, self.image_size, mode="bilinear", antialias=shrinking)
+    def plain(
+        self, images: Tensor, labels: Tensor, mixed: bool = True, side: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return self.judge(self.scores(images, mixed, side), labels)
+
+    def scores(self, images: Tensor, mixed: bool, side: int | None = None) -> Tensor:
+        images = resized(images, side or self.image_size)
         enabled = mixed and self.half_type is not None
         # A graph must cast the weights on every replay, so the casts are not cached.
         with torch.autocast(images.device.type, self.half_type, enabled=enabled, cache_enabled=False):
-            scores = self.spread(images) if self.spread is not None and self.training else self.model(images)
+            scores: Tensor = self.spread(images) if self.spread is not None and self.training else self.model(images)
+        return scores
+
+    def judge(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         smoothing = self.smoothing if self.training else 0.0  # so that evaluation losses compare
         loss = functional.cross_entropy(
             scores.float(), labels, reduction="sum", ignore_index=IGNORED, label_smoothing=smoothing
         )
         return loss, scores.argmax(1)
+
+
+def resized(images: Tensor, side: int | None) -> Tensor:
+    if side is None or side == images.shape[-1]:
+        return images
+    return functional.interpolate(images, side, mode="bilinear", antialias=side < images.shape[-1])

@@ -48,4 +48,5 @@ def observe(trainer: Trainer, last: Epoch, after_warm_up: Compilation | None) ->
         data_parallel=len(objective.spread.device_ids) if objective.spread else 0,
         recomputed_blocks=len(objective.recomputation.ran) if objective.recomputation else 0,
         offloaded_bytes=objective.offload.bytes if objective.offload else 0,
+        muon_weights=len(trainer.update.hidden),
     )

@@ -19,6 +19,8 @@ def learning_rates(name: ScheduleName, peak: float, steps: int) -> np.ndarray:
     step = np.arange(steps)
     if name == "constant":
         return np.full(steps, peak)
+    if name == "linear":
+        return peak * (1 - step / steps)
     if name == "cosine":
         return _anneal(peak, 0.0, step / steps)
     top = max(0.3 * steps - 1, 0.0)  # a run of under four steps starts at the peak

@@ -65,6 +65,8 @@ def _own_state(trainer: Trainer) -> dict[str, Any]:
             "torch": torch.get_rng_state(),
             "cuda": [torch.cuda.get_rng_state(card) for card in trainer.cards],
         },
+        # Each rank's own, for its BatchNorm statistics.
+        "average": [tensor.cpu() for tensor in average.state] if (average := trainer.update.average) else [],
         "loss": trainer.step.loss.item(),
         "correct": int(trainer.step.correct),
         "replays": trainer.graph.replays if trainer.graph else 0,
@@ -82,6 +84,9 @@ def _restore_own(trainer: Trainer, own: dict[str, Any]) -> None:
     torch.set_rng_state(own["random"]["torch"])
     for card, state in zip(trainer.cards, own["random"]["cuda"], strict=True):
         torch.cuda.set_rng_state(state, card)
+    if trainer.update.average is not None:
+        for tensor, saved in zip(trainer.update.average.state, own["average"], strict=True):
+            tensor.copy_(saved)
     trainer.step.loss.fill_(own["loss"])
     trainer.step.correct.fill_(own["correct"])
     if trainer.graph is not None:

@@ -32,7 +32,7 @@ class Step:
             # DDP decides in the forward pass whether the backward pass will communicate.
             ddp = self.objective if isinstance(self.objective, DistributedDataParallel) else None
             with ddp.no_sync() if ddp is not None and early else nullcontext():
-                loss, predictions = self.objective(images, labels)
+                loss, predictions = self.objective(images, labels, shape.side)
                 self.update.scaler.scale(loss * (self.processes / shape.samples)).backward()
             self.tally(loss.detach(), predictions, labels)
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,16 +15,18 @@ from windtunnel.data.feeds import Feed, HostFeed
 from windtunnel.data.order import StepShape
 from windtunnel.data.supply import Supply
 from windtunnel.models.build import build_model
+from windtunnel.models.stems import colour_convolution
 from windtunnel.training.evaluation import Evaluation, evaluating
 from windtunnel.training.faults import blaming
 from windtunnel.training.graph import GraphStep
 from windtunnel.training.job import Job
-from windtunnel.training.objective import Objective
+from windtunnel.training.objective import Objective, resized
 from windtunnel.training.precision import set_backend_flags, without_autotuning
 from windtunnel.training.ranks import Ranks
 from windtunnel.training.schedule import rate_table
 from windtunnel.training.step import Step
 from windtunnel.training.update import Update
+from windtunnel.training.whitening import some_images, whiten
 
 
 class Trainer:
@@ -39,22 +42,29 @@ class Trainer:
         self.model = self._model(job.model)
         self.objective = Objective(self.model, self.config, self.shapes[0].sizes[0])
         rates = rate_table(self.config.optim, train.epochs, len(self.shapes))
-        self.update = Update(self.model, self.config.optim, rates, train.fused_optimizer, train.amp == "fp16")
+        classes, scaled = len(self.info.classes), train.amp == "fp16"
+        self.update = Update(self.model, self.config.optim, rates, train.fused_optimizer, scaled, classes)
         self.step = Step(self.objective, self.update, ranks)
         self.graph = GraphStep(self.step, ranks) if train.cuda_graph else None
         self.run_step: Callable[[StepShape, Feed], None] = self.graph or self.step
 
-        classes = len(self.info.classes)
         self.evaluate = Evaluation(self.objective, data.evaluation_feed, data.evaluation_passes, classes, ranks)
         self.dtypes: tuple[str, ...] = ()
+
+    def shapes_in(self, epoch: int) -> list[StepShape]:
+        sides = self.config.data.early_sizes
+        if epoch > len(sides) or sides[epoch - 1] == (self.config.data.image_size or self.info.size):
+            return self.shapes
+        return [replace(shape, side=sides[epoch - 1]) for shape in self.shapes]
 
     def warm_up(self) -> None:
         """Autotunes, compiles and captures, then undoes all that it did to the training's state."""
         initial = {name: tensor.to("cpu", copy=True) for name, tensor in self._state().items()}
         if self.ranks.backend and self.graph is None:
             self.step.objective = self._distributed()
-        for shape in dict.fromkeys(self.shapes):
-            with nullcontext() if shape == self.shapes[0] else without_autotuning():
+        early = (shape for epoch, _ in enumerate(self.config.data.early_sizes, 1) for shape in self.shapes_in(epoch))
+        for shape in dict.fromkeys([*self.shapes, *early]):
+            with nullcontext() if shape.sizes == self.shapes[0].sizes else without_autotuning():
                 self.prepare(shape, self.feed)
         # After the training's shapes: cuDNN keeps its first choice for a shape, and evaluation's is not tuned.
         self.dtypes = self.evaluate.warm_up()
@@ -74,6 +84,7 @@ class Trainer:
         """Makes `run_step` ready for this shape and feed. It trains a little."""
         train = self.config.train
         suspect = "train.compile" if train.compile else "train.activations" if train.activations != "keep" else None
+        suspect = "data.early_sizes" if shape.side else suspect  # the full size has worked by then
         with self._on_capture_stream():
             with blaming(suspect) if suspect else nullcontext():
                 self._rehearse(self.step, shape, feed)
@@ -131,6 +142,8 @@ class Trainer:
         if any(map(nn.parameter.is_lazy, model.parameters())):  # their sizes come from the first input
             with evaluating(model):
                 model(torch.zeros(2, 3, size, size, device=self.ranks.device))
+        if self.config.model.whiten and (layer := colour_convolution(model)):
+            whiten(layer, (resized(images, size) for images in some_images(self.feed, self.order)))
         if self.config.train.channels_last:
             model.to(memory_format=torch.channels_last)
         self.ranks.copy_from_first([*model.parameters(), *model.buffers()])

@@ -5,12 +5,16 @@ import torch
 from torch import Tensor, nn
 
 from windtunnel.config.resolved import OptimConfig
+from windtunnel.training.average import Average
+from windtunnel.training.muon import Muon, hidden_weights
 
 
 class Update:
     """With a fused optimiser all of it runs on the device, so it never waits and a CUDA graph can hold it."""
 
-    def __init__(self, model: nn.Module, config: OptimConfig, rates: np.ndarray, fused: bool, scaled: bool) -> None:
+    def __init__(
+        self, model: nn.Module, config: OptimConfig, rates: np.ndarray, fused: bool, scaled: bool, classes: int
+    ) -> None:
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.clip, self.fused = config.clip, fused
         self._clip_ = nn.utils.clip_grad_norm_ if config.clip_by == "norm" else nn.utils.clip_grad_value_
@@ -23,7 +27,9 @@ class Update:
         self.rates = torch.tensor(rates, dtype=torch.float32).to(home)
         self.rate = self.rates[0].clone()
         self.taken = torch.zeros(1, dtype=torch.int64, device=home)  # steps that were not skipped
-        self.optimizer = _optimizer(self.weights, config, self.rate if fused else config.lr, fused)
+        self.hidden = hidden_weights(model, classes) if config.name == "muon" else []
+        self.optimizer = _optimizer(self.weights, self.hidden, config, self.rate if fused else config.lr, fused)
+        self.average = None if config.average is None else Average(model, config.average)
 
     def __call__(self) -> None:
         self.rate.copy_(self.rates.index_select(0, self.taken.clamp(max=len(self.rates) - 1)).squeeze())
@@ -40,6 +46,8 @@ class Update:
             self.taken += (self.loss_scale() >= scale).to(self.taken.device)
         else:
             self.taken += 1
+        if self.average is not None:
+            self.average.add()
 
     def loss_scale(self) -> Tensor:
         return self.scaler.scale(self._one)  # unlike get_scale(), this does not wait for the device
@@ -51,11 +59,15 @@ class Update:
         for state in self.optimizer.state.values():
             for value in state.values():
                 value.zero_()
+        for value in self.average.state if self.average else ():
+            value.zero_()
 
 
 def _optimizer(
-    weights: list[nn.Parameter], config: OptimConfig, lr: Tensor | float, fused: bool
+    weights: list[nn.Parameter], hidden: list[nn.Parameter], config: OptimConfig, lr: Tensor | float, fused: bool
 ) -> torch.optim.Optimizer:
+    if config.name == "muon":
+        return Muon(weights, hidden, config, lr, fused)
     choice = fused or None  # False would also turn off the default multi-tensor kernels
     if config.name != "sgd":
         kind = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW

@@ -57,7 +57,7 @@ def _finding(claim: Claim, evidence: Evidence, rules: Rules) -> Finding:
 
 
 def _readings(claim: Claim, evidence: Evidence, rules: Rules) -> Iterator[Reading]:
-    values = {cell: found for cell in claim.cells if (found := evidence.values(claim, cell))}
+    values = {cell: seen for cell in claim.cells if (seen := evidence.values(claim, cell))}
     groups = [tuple(values)] if claim.over == "mean" and values else [(cell,) for cell in values]
     for cells in groups:
         if samples := _samples(claim, cells, values):

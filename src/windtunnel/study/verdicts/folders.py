@@ -106,7 +106,7 @@ def _notes(new: Sequence[Trial], old: Sequence[Trial]) -> Iterator[str]:
     if copies := sum(own == other for own, other in pairs):
         yield f"{copies} of {len(pairs)} pairs are one stored trial on both sides, and so show nothing."
     for which, trials in (("first", old), ("second", new)):
-        flags = Counter(flag for trial in trials for flag in (*trial.noise, trial.status) if flag != "ok")
+        flags = Counter[str](flag for trial in trials for flag in (*trial.noise, trial.status) if flag != "ok")
         flags.update("resumed (counted for accuracy alone)" for trial in trials if trial.resumed)
         if flags:
             counts = ", ".join(f"{count} {flag}" for flag, count in sorted(flags.items()))

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 from windtunnel.config.outcome import Observed
@@ -25,7 +26,17 @@ def variant_notes(variant: Variant, reference: Variant, trials: Sequence[Trial])
     seen = [trial.observed for trial in trials if trial.observed]
     notes = [note for observed in seen for note in _switch_notes(variant.config, observed)]
     notes += _compile_notes(seen) + _skip_notes(trials) + _optimisation_notes(variant, reference)
-    return list(dict.fromkeys(notes + _remarks(trials)))
+    return list(dict.fromkeys(notes + _view_notes(variant, trials) + _remarks(trials)))
+
+
+def _view_notes(variant: Variant, trials: Sequence[Trial]) -> list[Note]:
+    single = [trial.single_view_accuracy for trial in trials if trial.single_view_accuracy is not None]
+    if not single or variant.timing_only:
+        return []
+    text = f"Its accuracy is from {variant.config.data.test_views} views of each test image."
+    return [
+        Note(kind="views", text=f"{text} From one, as a plain use of its weights gives, it is {fmean(single):.2%}.")
+    ]
 
 
 def _remarks(trials: Sequence[Trial]) -> list[Note]:
@@ -76,8 +87,8 @@ def _switch_notes(config: Config, observed: Observed) -> Iterator[Note]:
         if planned > 1 and seen != planned:
             yield Note(kind="no_effect", text=f"launch.{key}={planned} did not act: the trial ran with {seen}.")
     if observed.effective_batch != config.effective_batch:
-        planned = f"not the planned {config.effective_batch}"
-        yield Note(kind="optimisation", text=f"The effective batch was {observed.effective_batch}, {planned}.")
+        text = f"The effective batch was {observed.effective_batch}, not the planned {config.effective_batch}."
+        yield Note(kind="optimisation", text=text)
 
 
 def _idle_switches(config: Config, observed: Observed) -> Iterator[tuple[str, str]]:
@@ -145,7 +156,7 @@ def _recipe(variant: Variant) -> dict[str, Any]:
     recipe: dict[str, Any] = {"effective batch": config.effective_batch, "train.epochs": config.train.epochs}
     if variant.has_batch_norm:
         recipe["BatchNorm's batch per pass"] = -(-config.process_batch // (config.launch.data_parallel or 1))
-    return recipe | flatten(config.model_dump(include={"optim", "data", "model"}))
+    return recipe | flatten(config.model_dump(include={"optim", "data", "model"}, exclude={"data": {"test_views"}}))
 
 
 def _brief(value: Any) -> str:

@@ -16,6 +16,7 @@ NoteKind = Literal[
     "skipped_steps",  # by fp16's loss scaler
     "synthetic",  # timing only: accuracy means nothing
     "resumed",  # some trials carried on from a checkpoint, so their times are left out
+    "views",  # its accuracy is from several views of each test image
     "remark",  # what a trial said of itself, such as that it did not learn
     "failed",  # some trials did not finish
     "no_spread",  # every pair gave the same figure, so an interval has no width

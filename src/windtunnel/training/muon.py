@@ -1,0 +1,112 @@
+"""optim.name=muon: orthogonalised steps for the hidden layers' weights, and SGD for the rest."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+from torch.optim.sgd import sgd
+
+from windtunnel.config.resolved import OptimConfig
+
+# Of x, x^3 and x^5, from Jordan et al. (2024). The polynomial lifts small singular values quickly, to near 1.
+_POLYNOMIAL, ITERATIONS = (3.4445, -4.7750, 2.0315), 3
+
+
+def hidden_weights(model: nn.Module, classes: int) -> list[nn.Parameter]:
+    """Not those that read the colours or give the scores, nor those that no change of direction could move."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    weights = {id(layer.weight): layer.weight for layer in layers if getattr(layer, "groups", 1) == 1}
+    return [
+        weight
+        for weight in weights.values()
+        if isinstance(weight, nn.Parameter)
+        and weight.requires_grad
+        and len(weight) != classes
+        and weight.shape[1] != 3
+        and weight.any()
+    ]
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """A batch of matrices with their singular vectors kept and their singular values levelled."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    linear, cubic, quintic = _POLYNOMIAL
+    quick = matrices.is_cuda and torch.cuda.get_device_capability() >= (8, 0)
+    levelled = (matrices / _norms(matrices).clamp(min=1e-20)).to(torch.bfloat16 if quick else matrices.dtype)
+    for _ in range(ITERATIONS):
+        square = levelled @ levelled.mT
+        factor = torch.baddbmm(square, square, square, beta=cubic, alpha=quintic)
+        levelled = torch.baddbmm(levelled, factor, levelled, beta=linear)
+    return levelled.to(matrices.dtype)
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    return torch.linalg.matrix_norm(matrices, keepdim=True)
+
+
+class Muon(torch.optim.Optimizer):
+    """One optimiser for both kinds, so that fp16 skips a step for all weights or for none.
+
+    torch.optim.Muon takes no convolutions, and can't skip a step without waiting for the device.
+    """
+
+    def __init__(
+        self,
+        weights: list[nn.Parameter],
+        hidden: list[nn.Parameter],
+        config: OptimConfig,
+        lr: Tensor | float,
+        fused: bool,
+    ) -> None:
+        super().__init__(weights, {"lr": lr, "fused": fused})
+        self.config, self._step_supports_amp_scaling = config, fused
+        taken = set(map(id, hidden))
+        self.rest = [weight for weight in weights if id(weight) not in taken]
+        self.alike: dict[torch.Size, list[nn.Parameter]] = defaultdict(list)
+        for weight in hidden:
+            self.alike[weight.shape].append(weight)
+        for weight in weights:
+            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        config, lr = self.config, self.param_groups[0]["lr"]
+        # GradScaler sets these two for the length of a fused step.
+        scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        for weights in self.alike.values():
+            if used := [weight for weight in weights if weight.grad is not None]:
+                self._turn(used, lr * (config.muon_lr / config.lr), scale, overflowed)
+        if used := [weight for weight in self.rest if weight.grad is not None]:
+            sgd(
+                [*used],
+                [weight.grad for weight in used if weight.grad is not None],
+                [self.state[weight]["momentum_buffer"] for weight in used],
+                fused=self.defaults["fused"] or None,
+                grad_scale=scale,
+                found_inf=overflowed,
+                weight_decay=config.weight_decay,
+                momentum=config.momentum,
+                lr=lr,
+                dampening=0.0,
+                nesterov=config.nesterov and config.momentum > 0,
+                maximize=False,
+            )
+
+    def _turn(
+        self, weights: list[nn.Parameter], lr: Tensor | float, scale: Tensor | None, overflowed: Tensor | None
+    ) -> None:
+        """Weights of one shape, in one batch. Each keeps its norm, which takes the place of weight decay."""
+        momentum = self.config.muon_momentum
+        buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        before, velocity, gradient = (torch.stack([*each]).flatten(2) for each in (weights, buffers, gradients))
+        if scale is not None:
+            gradient /= scale
+        faster = gradient + momentum * velocity
+        norms = _norms(before)
+        after = before - orthogonalised(gradient + momentum * faster) * (norms * lr / before.shape[1] ** 0.5)
+        after *= norms / _norms(after)
+        for targets, old, new in ((weights, before, after), (buffers, velocity, faster)):
+            kept = new if overflowed is None else torch.where(overflowed.bool(), old, new)
+            torch._foreach_copy_([*targets], kept.unflatten(2, weights[0].shape[1:]).unbind())

@@ -1,0 +1,41 @@
+"""The model.whiten switch: the first convolution decorrelates the images' patches, and does not train."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from windtunnel.data.feeds import Feed
+from windtunnel.data.order import StepShape, TrainingOrder
+
+IMAGES, AT_ONCE = 1024, 32
+FLOOR = 5e-4  # added to each variance, so that a direction that holds only noise is not blown up
+
+
+def some_images(feed: Feed, order: TrainingOrder) -> Iterator[Tensor]:
+    """Training images as a step gets them; the same ones whatever the batch size or the rank."""
+    count = min(IMAGES, order.samples)
+    for part in order.rehearsal(StepShape((count,), count)).cut(min(AT_ONCE, order.steps()[0].sizes[0])):
+        feed.start(part)
+        yield feed.next(len(part.rows)).images
+
+
+@torch.no_grad()
+def whiten(layer: nn.Conv2d, batches: Iterable[Tensor]) -> None:
+    """Each direction gets two filters of opposite sign, since an activation passes only one of them.
+
+    A narrow layer takes the strongest directions. In a wide one, the further filters stay as they were.
+    """
+    width = layer.weight[0].numel()
+    moments, count = layer.weight.new_zeros((width, width), dtype=torch.float64), 0
+    for images in batches:
+        patches = functional.unfold(images, layer.kernel_size, layer.dilation, stride=layer.stride)
+        patches = patches.mT.flatten(0, 1).double()
+        moments += patches.T @ patches
+        count += len(patches)
+    variances, directions = torch.linalg.eigh(moments.cpu() / count)
+    strongest_first = (directions / (variances.clamp(min=0) + FLOOR).sqrt()).T.flip(0)
+    filters = torch.stack([strongest_first, -strongest_first], dim=1).flatten(0, 1)[: len(layer.weight)]
+    layer.weight[: len(filters)] = filters.unflatten(1, layer.weight.shape[1:]).to(layer.weight)
+    layer.weight.requires_grad = False
