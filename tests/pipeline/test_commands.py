@@ -46,6 +46,20 @@ def test_bad_input_exits_with_2_before_any_training(folder, words):
     assert stored(folder) == before
 
 
+@pytest.mark.parametrize(
+    ("command", "name"), [("run", "metrics.json"), ("tune", "report.md"), ("train", "model.safetensors")]
+)
+def test_a_users_file_in_the_out_folder_is_not_overwritten(tmp_path, command, name):
+    (tmp_path / name).write_text("mine")
+    assert f"overwrite {name}" in call(tmp_path, "windtunnel", command, "--out", ".", status=2)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_mistyped_data_path_gets_advice_for_either_kind_of_data(tmp_path):
+    said = call(tmp_path, "windtunnel", "data", *sets("data.path=imgs"), status=2)
+    assert "no file or folder" in said and "class folders" in said and "data.name" not in said
+
+
 def test_data_prints_json_alone(folder, real_cifar):
     command = ["windtunnel", "data", "--json", *sets(f"data.path={real_cifar('cifar100-slice', 'binary')}")]
     info = json.loads(subprocess.check_output(command, cwd=folder, env=environment()))

@@ -58,6 +58,19 @@ def test_uneven_trials_are_pointed_out_and_the_median_one_is_bold():
     assert [run[-1][0] for run in series.runs] == [trials[i].epochs[-1].elapsed for i in (2, 0, 1)]
 
 
+def test_the_bold_curves_share_a_seed():
+    """Or variants that score alike on every seed would seem to differ."""
+    variants = [make_variant(name) for name in "ab"]
+    trials = [
+        make_trial(variant, seed, seconds, accuracy=0.5 + seed / 10)
+        for variant, times in zip(variants, ((50, 60, 70), (50, 70, 61)), strict=True)
+        for seed, seconds in enumerate(times)
+    ]
+    charts = describe(results_of(make_plan(variants), trials)).charts()
+    ends = [series.runs[0][-1][1] for chart in charts if chart.name == "accuracy-by-epoch" for series in chart.series]
+    assert ends == pytest.approx([0.6, 0.6])
+
+
 def test_equal_loss_scales_share_a_line():
     variants, trials = [make_variant(name, {"train.amp": "fp16"}) for name in "abc"], []
     for variant, scale in zip(variants, (1024, 1024, 512), strict=True):

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 from PIL import Image, ImageColor
 from report.samples import AWKWARD, SAMPLES, results_of, rounds_of
 
-from windtunnel.config.errors import BadInput
+from windtunnel.config.errors import WindtunnelError
 from windtunnel.config.params import Params, VerdictParams
 from windtunnel.report.blocks import Bars, Code, Lines, Notes, Page, Paragraph, Table
 from windtunnel.report.content.page import describe
@@ -175,5 +175,6 @@ def test_only_our_stale_figures_are_removed_and_a_rerun_gives_the_same_bytes(tmp
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "figures").write_text("in the way")
-    with pytest.raises(BadInput, match="Can't write the report to"):
+    with pytest.raises(WindtunnelError, match="Can't write the report to") as raised:
         write_report(SAMPLES["all_failed"](), tmp_path)
+    assert raised.value.exit_status == 1  # 2 says that nothing was trained

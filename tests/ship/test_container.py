@@ -112,6 +112,7 @@ def test_a_user_with_no_passwd_entry_gets_results_that_open_outside(engine, tmp_
     assert {path.lstat().st_uid for name in (".windtunnel", "results") for path in (folder / name).rglob("*")} == {USER}
     assert [path.read_text() for path in (folder / ".venv").iterdir()] == ["the host's"]
 
+    call(folder, "chown", "-R", "0:0", ".")  # a user is the same outside, and git trusts only its owner
     assert "up to date" in call(folder, "dvc", "status", "aggregate", "plot")
     listed = call(folder, "dvc", "exp", "list")
     assert "compiled" in listed and "queued" in listed

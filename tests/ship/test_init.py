@@ -90,6 +90,12 @@ def test_the_results_of_windtunnel_run_are_no_obstacle(tmp_path):
     assert (tmp_path / "dvc.yaml").exists()
 
 
+def test_a_picture_of_the_users_among_our_figures_is_kept_from_dvc(tmp_path):
+    put(tmp_path, {f"results/{name}": b"" for name in ("plan.json", "summary.json", "report.html", "figures/my.png")})
+    init(tmp_path)
+    assert not (tmp_path / "dvc.yaml").exists() and (tmp_path / "windtunnel-pipeline/dvc.yaml").exists()
+
+
 @pytest.mark.parametrize("old", [b"*.log", b"*.log\n", b"*.log\r\n/.windtunnel/\r\n", b"\xef\xbb\xbf*.log\n# caf\xe9"])
 def test_an_ignore_file_keeps_its_bytes_and_its_meaning(tmp_path, commit, old):
     put(tmp_path, {".gitignore": old})

@@ -24,7 +24,7 @@ def announce(plan: Plan) -> None:
     common = {key: value for key, value in values[0].items() if all(other[key] == value for other in values)}
     log.info("  all: %s", _pairs(common))
     for variant, own in zip(plan.variants, values, strict=True):
-        steps = f"effective batch {variant.config.effective_batch}, {variant.steps:,} steps"
+        steps = f"effective batch {variant.config.effective_batch}, {variant.steps:,} step{'s' * (variant.steps != 1)}"
         differing = _pairs({key: value for key, value in own.items() if key not in common})
         log.info("  %s: %s", variant.name, "; ".join(filter(None, [steps, differing])))
     for notice in plan.notices:

@@ -9,8 +9,9 @@ from uuid import uuid4
 
 import typer
 
-from windtunnel.cli.commands import Fresh, Out, Overrides, check_writable, run_study
+from windtunnel.cli.commands import Fresh, Out, Overrides, run_study
 from windtunnel.cli.console import plain_errors
+from windtunnel.cli.out_folder import check_for_results
 from windtunnel.config.load import load_params
 from windtunnel.config.params import Params
 from windtunnel.config.project import Project
@@ -24,7 +25,7 @@ def submit(overrides: Overrides = None, out: Out = Path("results"), fresh: Fresh
     from windtunnel.cluster import allocation, submission
     from windtunnel.cluster.task import Task
 
-    check_writable(out)
+    check_for_results(out)
     project = Project.here()
     params = load_params(project, overrides or ())
     gpus = allocation.gpu_count(params.launch.slurm)

@@ -1,7 +1,6 @@
 """The commands that train."""
 
 import json
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ import typer
 
 from windtunnel.cli import pipeline
 from windtunnel.cli.announce import announce
-from windtunnel.config.errors import BadInput
+from windtunnel.cli.out_folder import check_for_results, check_for_trial
 from windtunnel.config.files import write_atomically
 from windtunnel.config.load import dotted, load_params, make_params
 from windtunnel.config.params import Params
@@ -36,16 +35,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 UNFINISHED = ".unfinished"
 
 
-def check_writable(out: Path) -> None:
-    """Before the training, not after it."""
-    existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise BadInput(f"--out is {out}, but {existing} is not a folder that you can write to. Choose another.")
-
-
 def run(overrides: Overrides = None, out: Out = Path("results"), fresh: Fresh = False) -> None:
     """Run the study and write its report, without DVC or git."""
-    check_writable(out)
+    check_for_results(out)
     project = Project.here()
     run_study(load_params(project, overrides or ()), project, out, fresh, overrides or ())
 
@@ -61,7 +53,7 @@ def run_study(params: Params, project: Project, out: Path, fresh: bool, typed: S
 
 def train(out: Out, overrides: Overrides = None, fresh: Fresh = False) -> None:
     """Train one trial of params.yaml into DIR/trial.json and DIR/model.safetensors. The same command resumes it."""
-    check_writable(out)
+    check_for_trial(out)
     project = Project.here()
     params = load_params(project, overrides or ())
     label = params.measure.fresh or (None if fresh else _label_in(out)) or f"train-{uuid4().hex[:12]}"

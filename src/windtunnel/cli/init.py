@@ -72,8 +72,15 @@ def _obstacle(folder: Path) -> str | None:
         return "params.yaml"
     ran = all((folder / "results" / name).exists() for name in ("plan.json", "summary.json", "report.html"))
     ran = ran and _git(folder, "ls-files", "--error-unmatch", "results") != 0  # committed ones are the user's to keep
+    ran = ran and _only_our_figures(folder / "results" / "figures")
     taken = [path for path in ("dvc.lock", *template.outputs()) if os.path.lexists(folder / path)]
     return next((path for path in taken if not (ran and path.startswith("results/"))), None)
+
+
+def _only_our_figures(folder: Path) -> bool:
+    from windtunnel.report.render.sheet import is_ours
+
+    return all(map(is_ours, folder.glob("*")))
 
 
 def _keys(params: Path) -> set[str] | None:

@@ -12,7 +12,8 @@ import typer
 
 from windtunnel.cli import pipeline
 from windtunnel.cli.announce import announce
-from windtunnel.cli.commands import Fresh, Out, Overrides, check_writable
+from windtunnel.cli.commands import Fresh, Out, Overrides
+from windtunnel.cli.out_folder import check_for_results
 from windtunnel.config.errors import BadInput, WindtunnelError, suggest
 from windtunnel.config.files import write_atomically
 from windtunnel.config.load import dotted, load_params, make_params
@@ -50,7 +51,7 @@ def tune(
     """Find the fastest config that keeps accuracy, and write it as overrides."""
     project, machine = Project.here(), probe()
     _check(minutes, max_memory, machine)
-    check_writable(out)
+    check_for_results(out)
     params = _starting_params(load_params(project, overrides or ()), start, machine, project)
     whole = make_plan(params, machine, project, SINGLE)
     announce(whole)

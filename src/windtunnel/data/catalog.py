@@ -14,7 +14,7 @@ from windtunnel.data.canonical import Source
 from windtunnel.data.cifar import CIFARS, COUNTS
 from windtunnel.data.folders import NoImages
 from windtunnel.data.layouts import Copy
-from windtunnel.data.locate import Archive, NoCifar, locate, place
+from windtunnel.data.locate import Archive, NoCifar, NoPath, locate, place
 from windtunnel.data.own import prepare_folder
 from windtunnel.data.stored import SPLITS, Dataset
 from windtunnel.data.survey import survey
@@ -79,6 +79,8 @@ def identify(path: str, project: Project) -> DataName:
         if not project.find(path).is_dir():
             raise
     except BadInput as error:  # such as a train.parquet of labels, beside class folders
+        if isinstance(error, NoPath):
+            raise BadInput(f"{error.cause} Name a folder of class folders, or a copy of CIFAR.") from error
         raise BadInput(f"{error} If you meant class folders of images, set data.name=folder.") from error
     try:
         if survey(path, project).large:

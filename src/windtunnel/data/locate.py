@@ -38,6 +38,12 @@ class Archive:
         return [self.path]
 
 
+class NoPath(BadInput):
+    def __init__(self, path: Path) -> None:
+        self.cause = f"data.path: there is no file or folder {path}."
+        super().__init__(f"{self.cause} {ACCEPTED}")
+
+
 Found = TypeVar("Found", bound=Copy | Archive)
 
 
@@ -46,7 +52,7 @@ def locate(path: Path, wanted: str | None) -> Copy | Archive:
     if path.is_file():
         return choose(_beside(path), wanted, path) if is_part(path) else Archive(path)
     if not path.is_dir():
-        raise BadInput(f"data.path: there is no file or folder {path}. {ACCEPTED}")
+        raise NoPath(path)
     files: list[Path] = []
     found: list[Copy | Archive] = []
     for level, archives in _levels(path):

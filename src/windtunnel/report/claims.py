@@ -73,9 +73,10 @@ def rule(claim: Claim) -> str:
         return ""
     low, high = (value(claim, limit) for limit in _finite(claim))
     limits = f"at least {low}" if claim.at_most is None else f"at most {high}" if claim.at_least is None else ""
-    unit = " points" if claim.figure in SCORES else "%"
-    tolerance = f"a tolerance of {n.setting(claim.tolerance)}{unit}" if claim.tolerance else "no tolerance"
-    return f"The {_subject(claim)} must be {limits or f'from {low} to {high}'}, with {tolerance}."
+    unit = "%" if claim.figure not in SCORES else " point" if claim.tolerance == 0.01 else " points"
+    included = f"which includes a tolerance of {n.setting(claim.tolerance)}{unit}"
+    tolerance = included if claim.tolerance else "with no tolerance"
+    return f"The {_subject(claim)} must be {limits or f'from {low} to {high}'}, {tolerance}."
 
 
 def case(claim: Claim, cell: tuple[str, str | None]) -> str:

@@ -135,6 +135,9 @@ def _accuracy(variant: VariantSummary, summary: Summary) -> str:
         return "in a run for timing only, which says nothing of accuracy"
     if variant.not_learned:
         return "but it did not learn"
+    if variant.accuracy_verdict == "kept" and (variant.accuracy_change.low or 0) < -summary.rules.accuracy_loss:
+        # The interval in the table is two-sided, and would seem to contradict the verdict.
+        return f"and keeps accuracy (a one-sided test rules out a loss above {loss}; the interval is two-sided)"
     if variant.accuracy_verdict == "kept":
         return f"and keeps accuracy (a loss above {loss} is ruled out)"
     if variant.accuracy_verdict == "lost":
@@ -177,5 +180,5 @@ def _doubts(variants: Sequence[VariantSummary]) -> str:
     }
     troubles = "; ".join(f"{count} {what}" for what, count in counts.items() if count)
     trials = sum(variant.trials for variant in variants)
-    doubts = f" Of the {trials} trials behind this, {troubles}." if troubles else ""
+    doubts = f" Of the {n.counted(trials, 'trial')} behind this, {troubles}." if troubles else ""
     return doubts + (" The timings are flagged as noisy." if any(v.noise for v in variants) else "")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from windtunnel.config.errors import BadInput
+from windtunnel.config.errors import WindtunnelError
 from windtunnel.config.files import write_atomically
 from windtunnel.report.content.page import describe
 from windtunnel.report.render.figures import to_pngs
@@ -26,4 +26,4 @@ def write_report(results: Results, out: Path) -> None:
                 path.unlink()
     except OSError as error:
         remedy = "The trials are in the store: choose another folder, or mend this one, and run again."
-        raise BadInput(f"Can't write the report to {out}: {error.strerror}. {remedy}") from error
+        raise WindtunnelError(f"Can't write the report to {out}: {error.strerror}. {remedy}") from error

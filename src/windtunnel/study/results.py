@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import ValidationError
 
-from windtunnel.config.errors import BadInput
+from windtunnel.config.errors import BadInput, WindtunnelError
 from windtunnel.config.files import write_atomically
 from windtunnel.config.outcome import Epoch
 from windtunnel.config.resolved import Frozen
@@ -78,7 +78,7 @@ def write_results(out: Path, plan: Plan, trials: Sequence[Trial], profiles: Sequ
             write_atomically(out / name, content)
     except OSError as error:
         remedy = "The trials are in the store: choose another folder, or mend this one, and run again."
-        raise BadInput(f"Can't write the results to {out}: {error.strerror}. {remedy}") from error
+        raise WindtunnelError(f"Can't write the results to {out}: {error.strerror}. {remedy}") from error
 
 
 def summary_of(plan: Plan, trials: Sequence[Trial]) -> Summary:

@@ -6,7 +6,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -76,7 +76,12 @@ class Shelf(Generic[R]):
             try:
                 yield self.kind.model_validate_json((folder / self.filename).read_bytes())
             except (OSError, ValidationError):
-                log.warning("%s is damaged or from a later release: it is left alone and not used.", folder)
+                _warn_of(folder)
+
+
+@cache  # a run reads a record several times
+def _warn_of(folder: Path) -> None:
+    log.warning("%s is damaged or from a later release: it is left alone and not used.", folder)
 
 
 class Store:

@@ -196,9 +196,9 @@ class Tracker:
 def _offer_model(book: Logbook, study: Study, run: str, trials: Sequence[Trial]) -> None:
     try:
         if uri := log_model(book, study, run, trials):
-            log.info("The best variant's model is in MLflow as %s", uri)
+            log.info("The study's model is in MLflow as %s", uri)
     except NoModel as error:
-        log.warning("The best variant's model is not logged to MLflow: %s", error)
+        log.warning("The study's model is not logged to MLflow: %s", error)
 
 
 @cache  # a run tracks twice: its trials, then its report

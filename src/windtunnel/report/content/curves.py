@@ -1,9 +1,7 @@
 """Line charts: learning, the loss scale, and scaling. Each line is a trial as it was measured."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from statistics import median_low
 
 from windtunnel.config.outcome import Epoch
 from windtunnel.config.resolved import Config
@@ -13,6 +11,7 @@ from windtunnel.report.blocks import Block, Gallery, Lines, Point, Series, Span,
 from windtunnel.report.content.efficiency import by_devices
 from windtunnel.study.plan import Variant
 from windtunnel.study.results import Results
+from windtunnel.study.verdicts.means import timed
 from windtunnel.study.verdicts.work import LAUNCH, apart_from, for_timing_only, width
 
 STYLES = 6  # as many lines as can be told apart; further ones are grey
@@ -36,7 +35,7 @@ def learning(results: Results) -> list[Block]:
         if series := _series(results, real, x, y):
             x_title, x_axis = _along(x, series)
             charts.append(Lines(name, title, x_title, x_axis, axis.linear(_ys(series), label), series))
-    key = f"Bold: each variant's trial of median time. Faint: up to {MOST_RUNS - 1} of its others."
+    key = f"Bold: the round of median time, which has one seed for all. Faint: up to {MOST_RUNS - 1} other rounds."
     if any(trial.resumed for trial in results.trials):
         key += " Resumed trials are not drawn against time."
     return explained([Gallery(charts)] if charts else [], key)
@@ -52,20 +51,26 @@ def loss_scale(results: Results) -> list[Block]:
 
 
 def _series(results: Results, names: Sequence[str], x: str, y: str) -> list[Series]:
-    timed: dict[str, list[tuple[float, list[Point]]]] = {name: [] for name in names}
-    for trial in results.trials:
-        drawn = trial.status == "ok" and trial.variant in timed and not (trial.resumed and x == "elapsed")
+    runs: dict[str, list[list[Point]]] = {name: [] for name in names}
+    bold = _typical_seed(results)
+    for trial in sorted(results.trials, key=lambda trial: trial.seed != bold):
+        drawn = trial.status == "ok" and trial.variant in runs and not (trial.resumed and x == "elapsed")
         if drawn and (points := _points(trial.epochs, x, y)):
-            timed[trial.variant].append((math.inf if trial.resumed else trial.seconds.total, points))
-    runs = {name: _median_first(own) for name, own in timed.items() if own}
+            runs[trial.variant].append(points)
     styles = _styles(results)
-    return [Series(name, own[: MOST_RUNS if name in styles else 1], styles.get(name)) for name, own in runs.items()]
+    return [
+        Series(name, own[: MOST_RUNS if name in styles else 1], styles.get(name)) for name, own in runs.items() if own
+    ]
 
 
-def _median_first(timed: Sequence[tuple[float, list[Point]]]) -> list[list[Point]]:
-    """A variant's first trial can meet cold caches, and would then misplace its bold line."""
-    median = median_low([seconds for seconds, _ in timed if seconds < math.inf] or [math.inf])
-    return [points for _, points in sorted(timed, key=lambda run: run[0] != median)]
+def _typical_seed(results: Results) -> int | None:
+    """Of the round of median time, as the first can meet cold caches. Different seeds would show gaps of luck."""
+    rounds: dict[int, list[float]] = {}
+    for trial in filter(timed, results.trials):
+        rounds.setdefault(trial.seed, []).append(trial.seconds.total)
+    fullest = max(map(len, rounds.values()), default=0)
+    totals = [(sum(seconds), seed) for seed, seconds in rounds.items() if len(seconds) == fullest]
+    return sorted(totals)[(len(totals) - 1) // 2][1] if totals else None
 
 
 def _merged(series: Sequence[Series]) -> list[Series]:

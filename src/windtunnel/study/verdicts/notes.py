@@ -153,9 +153,12 @@ def _optimisation_notes(variant: Variant, reference: Variant) -> list[Note]:
 def _recipe(variant: Variant) -> dict[str, Any]:
     """All that would still change the weights if arithmetic were exact."""
     config = variant.config
-    recipe: dict[str, Any] = {"effective batch": config.effective_batch, "train.epochs": config.train.epochs}
+    batch = min(config.effective_batch, variant.train_samples)
+    recipe: dict[str, Any] = {"effective batch": batch, "train.epochs": config.train.epochs}
     if variant.has_batch_norm:
-        recipe["BatchNorm's batch per pass"] = -(-config.process_batch // (config.launch.data_parallel or 1))
+        recipe["BatchNorm's batch per pass"] = -(
+            -min(config.process_batch, batch) // (config.launch.data_parallel or 1)
+        )
     return recipe | flatten(config.model_dump(include={"optim", "data", "model"}, exclude={"data": {"test_views"}}))
 
 
