@@ -122,7 +122,7 @@ def test_the_example_script_runs_dvcs_stages_on_two_nodes(site, folder):
     asked = ["--parsable", "--nodes=2", "--gres=none", "--cpus-per-task=2", "--output=log"]
     job = site.call("sbatch", *asked, ROOT / "environment/slurm.sbatch", folder=folder).strip()
     assert site.final_state(job) == "COMPLETED", (folder / "log").read_text()
-    ((trial,), (profile,)) = stored(folder).values(), read(folder / "results/profiles.json")
+    ((trial,), (profile,)) = stored(folder).values(), read(folder / "results/profiles.json")["profiles"]
     assert (trial["status"], trial["observed"]["nodes"], profile["status"]) == ("ok", 2, "ok")
     assert (folder / "results/report.html").exists()
 
