@@ -141,7 +141,7 @@ def test_a_pretrained_vit_learns_with_its_head_alone(train_on, tmp_path):
         torch.testing.assert_close(ours.forward_features(image), theirs.eval().forward_features(image))
 
     recipe = ADAM | {"train.epochs": 1, "train.batch_size": 10, "optim.lr": 0.003}
-    run = train_on((150, 100), recipe, 96, name=name, pretrained=True, weights=str(file), freeze=True)
+    run = train_on((150, 100), recipe, 224, name=name, pretrained=True, weights=str(file), freeze=True)
     file.unlink()
     print(f"accuracy {run.outcome.accuracy}")
     assert run.outcome.accuracy > 0.6

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from windtunnel.config.environment import die_with_parent
 from windtunnel.config.errors import DISK_FULL, WindtunnelError
+from windtunnel.config.interrupts import interrupt_again
 
 log = logging.getLogger("windtunnel")
 
@@ -30,6 +31,7 @@ def plain_errors() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale can't print every variant's name
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.unraisablehook = interrupt_again
     if "DVC_STAGE" in os.environ:  # a signal that ends DVC would leave its stage running
         die_with_parent(signal.SIGTERM)
     try:

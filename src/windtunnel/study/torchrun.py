@@ -13,6 +13,7 @@ import psutil
 from pydantic import TypeAdapter
 
 from windtunnel.config.environment import PACKAGE, child_environment, die_with_parent
+from windtunnel.config.interrupts import signals_held
 from windtunnel.config.project import Project
 from windtunnel.measure.probe import usable_cores
 from windtunnel.study.link import Place
@@ -60,21 +61,20 @@ def running_here(
     environment = _environment(job, folder, project, place.neighbours if place else 1)
     if interface is not None:  # gloo would go by the host's name, which Debian resolves to the loopback
         environment.setdefault("GLOO_SOCKET_IFNAME", interface)
-    with (folder / LOG).open("wb") as log:
-        process = subprocess.Popen(
-            _command(job, folder, place),
-            cwd=project.folder,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # Ctrl-C goes to this process alone, which then ends all of them
-            preexec_fn=_leave_signals_to_parent,
-        )
-    try:
+    with contextlib.ExitStack() as ending:
+        with (folder / LOG).open("wb") as log, signals_held():
+            process = subprocess.Popen(
+                _command(job, folder, place),
+                cwd=project.folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C goes to this process alone, which then ends all of them
+                preexec_fn=_leave_signals_to_parent,
+            )
+            ending.callback(end, process)
         yield process
-    finally:
-        end(process)
 
 
 def _leave_signals_to_parent() -> None:
