@@ -1,5 +1,6 @@
 """Feeds hand the step its batches on the device. Given the same passes, they all give the same batches."""
 
+import ctypes
 import time
 import warnings
 from collections.abc import Iterator
@@ -7,11 +8,14 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from windtunnel.config.errors import WindtunnelError
 from windtunnel.data.augment import Batch, BatchMaker
 from windtunnel.data.order import COLUMNS, Passes
+
+_TRIM_BYTES = 2**26
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class Feed(Protocol):
@@ -46,13 +50,18 @@ class DeviceFeed:
 
 class _Batches(Dataset[Batch | WindtunnelError]):
     def __init__(self, make: BatchMaker) -> None:
-        self.make = make
+        self.make, self._made = make, 0
 
     def __getitem__(self, index: np.ndarray) -> Batch | WindtunnelError:
         try:
-            return self.make(torch.from_numpy(index))
+            batch = self.make(torch.from_numpy(index))
         except WindtunnelError as error:
             return error  # raised here, the loader would bury its message in a traceback
+        self._made += batch.images.nbytes
+        if self._made >= _TRIM_BYTES and _malloc_trim and get_worker_info():
+            _malloc_trim(0)  # glibc's heap can fragment to 80 times a batch. Doing this for each one would be slow
+            self._made = 0
+        return batch
 
 
 class HostFeed:
