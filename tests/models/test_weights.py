@@ -113,6 +113,7 @@ def test_timms_weights_are_fetched_once_from_the_hub(server, project, file):
 def test_without_a_network_a_copy_serves(offline, project, monkeypatch, config):
     for name in ("HF_ENDPOINT", "WINDTUNNEL_TORCHVISION_URL"):
         monkeypatch.setenv(name, offline)
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between the hub client's retries
     with pytest.raises(WindtunnelError, match="could not be reached" + REMEDIES):
         fetch_weights(config, project)
     (copy := project.folder / "copy.pth").write_bytes(CONTENT)

@@ -92,7 +92,11 @@ def test_a_diverged_variant_is_shown_and_the_others_go_on(folder):
     assert "&lt;b&gt;wild" in (folder / "rates/report.html").read_text()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+@pytest.mark.parametrize(
+    "stop",
+    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.system), signal.SIGKILL],
+    ids=lambda stop: stop.name,
+)
 def test_stopping_keeps_finished_trials_and_leaves_no_process(folder, stop):
     endless = "{train.epochs: 100000, launch.processes: 2, train.data_on_device: false, train.num_workers: 1}"
     (folder / "stop.yaml").write_text(f"variants: {{{stop.name}: {{train.epochs: 1}}, endless: {endless}}}")
@@ -120,6 +124,7 @@ def test_stopping_keeps_finished_trials_and_leaves_no_process(folder, stop):
     assert {run.info.status for run in mlflow_runs(folder) if run.info.run_name.startswith("endless")} == {"KILLED"}
 
 
+@pytest.mark.system
 def test_tune_confirms_on_held_out_images_and_new_seeds_and_writes_overrides(folder, monkeypatch):
     """From a start that is slow on purpose: tiny passes from one loader worker."""
     monkeypatch.setenv("CXX", "none")  # so compiling, which would take a minute, is refused and passed over

@@ -231,6 +231,7 @@ def test_a_temporary_experiment_runs_its_own_code_and_uses_the_projects_store(tm
     assert trial["observed"]["parameters"] == 29_418 - 16 * (32 * 9 + 2 + 10)
 
 
+@pytest.mark.system
 def test_dvc_does_not_restore_trials_that_were_measured_again(folder):
     """Last, because it changes what the first run's plan takes from the store."""
     again = newly_trained(folder, "dvc", "exp", "run", *sets("measure.fresh=2", NO_PROFILE))
