@@ -21,7 +21,7 @@ def announce(plan: Plan) -> None:
         log.info("  source: %s", plan.source)
     shown = {key for variant in plan.variants for key in (*variant.automatic, *variant.changes)}
     values = [_values(variant, shown) for variant in plan.variants]
-    common = {key: value for key, value in values[0].items() if all(other[key] == value for other in values)}
+    common = {key: value for key, value in values[0].items() if all(other.get(key) == value for other in values)}
     log.info("  all: %s", _pairs(common))
     for variant, own in zip(plan.variants, values, strict=True):
         steps = f"effective batch {variant.config.effective_batch}, {variant.steps:,} step{'s' * (variant.steps != 1)}"
@@ -60,9 +60,9 @@ def _roughly(seconds: float) -> str:
 
 def _values(variant: Variant, keys: set[str]) -> dict[str, str]:
     values = flatten(variant.config.model_dump())
-    values |= {key: "auto" for key in variant.automatic if values[key] is None}  # the data decides these
-    return {key: spell(value) for key, value in values.items() if key in keys}
+    left_to_the_data = {key for key in variant.automatic if values[key] is None}
+    return {key: spell(value) for key, value in values.items() if key in keys and key not in left_to_the_data}
 
 
 def _pairs(values: dict[str, str]) -> str:
-    return " ".join(f"{key.removeprefix('train.')}={value}" for key, value in values.items() if value != "auto")
+    return " ".join(f"{key.removeprefix('train.')}={value}" for key, value in values.items())

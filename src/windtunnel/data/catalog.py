@@ -78,9 +78,9 @@ def identify(path: str, project: Project) -> DataName:
     except NoCifar:
         if not project.find(path).is_dir():
             raise
+    except NoPath as error:
+        raise BadInput(f"{error.cause} Name a folder of class folders, or a copy of CIFAR.") from error
     except BadInput as error:  # such as a train.parquet of labels, beside class folders
-        if isinstance(error, NoPath):
-            raise BadInput(f"{error.cause} Name a folder of class folders, or a copy of CIFAR.") from error
         raise BadInput(f"{error} If you meant class folders of images, set data.name=folder.") from error
     try:
         if survey(path, project).large:

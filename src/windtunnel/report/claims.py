@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from windtunnel.report import numbers as n
+from windtunnel.report.wording import in_points
 from windtunnel.study.claims.claim import SCORES, Claim
 from windtunnel.study.claims.findings import Finding, Reading
 
@@ -73,9 +74,8 @@ def rule(claim: Claim) -> str:
         return ""
     low, high = (value(claim, limit) for limit in _finite(claim))
     limits = f"at least {low}" if claim.at_most is None else f"at most {high}" if claim.at_least is None else ""
-    unit = "%" if claim.figure not in SCORES else " point" if claim.tolerance == 0.01 else " points"
-    included = f"which includes a tolerance of {n.setting(claim.tolerance)}{unit}"
-    tolerance = included if claim.tolerance else "with no tolerance"
+    amount = in_points(claim.tolerance) if claim.figure in SCORES else f"{n.setting(claim.tolerance)}%"
+    tolerance = f"which includes a tolerance of {amount}" if claim.tolerance else "with no tolerance"
     return f"The {_subject(claim)} must be {limits or f'from {low} to {high}'}, {tolerance}."
 
 

@@ -54,7 +54,11 @@ def named(name: str) -> str:
 
 
 def allowed_loss(rules: Rules) -> str:
-    points = n.setting(rules.accuracy_loss)
+    return in_points(rules.accuracy_loss)
+
+
+def in_points(fraction: float) -> str:
+    points = n.setting(fraction)
     return f"{points} {'point' if points == '1' else 'points'}"
 
 

@@ -76,11 +76,11 @@ class Shelf(Generic[R]):
             try:
                 yield self.kind.model_validate_json((folder / self.filename).read_bytes())
             except (OSError, ValidationError):
-                _warn_of(folder)
+                warn_of_damage(folder)
 
 
 @cache  # a run reads a record several times
-def _warn_of(folder: Path) -> None:
+def warn_of_damage(folder: Path) -> None:
     log.warning("%s is damaged or from a later release: it is left alone and not used.", folder)
 
 

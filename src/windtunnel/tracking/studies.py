@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,9 +19,8 @@ from windtunnel.data.stored import INFO, DatasetInfo
 from windtunnel.study.origin import dvc_experiment, git_commit
 from windtunnel.study.plan import Plan
 from windtunnel.study.record import Trial
-from windtunnel.study.store import Store
+from windtunnel.study.store import Store, warn_of_damage
 
-log = logging.getLogger(__name__)
 REPORT = ("report.html", "report.md", "figures", "summary.json", "metrics.json", "trials.csv", "claims.json")
 
 
@@ -122,5 +120,5 @@ def stored_studies(project: Project) -> list[Study]:
         try:
             studies.append(Study.model_validate_json((folder / "study.json").read_bytes()))
         except (OSError, ValidationError):
-            log.warning("%s is damaged or from a later release: it is left alone and not used.", folder)
+            warn_of_damage(folder)
     return sorted(studies, key=lambda study: study.reported)

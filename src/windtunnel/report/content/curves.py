@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import median_low
 
 from windtunnel.config.outcome import Epoch
 from windtunnel.config.resolved import Config
@@ -70,7 +71,7 @@ def _typical_seed(results: Results) -> int | None:
         rounds.setdefault(trial.seed, []).append(trial.seconds.total)
     fullest = max(map(len, rounds.values()), default=0)
     totals = [(sum(seconds), seed) for seed, seconds in rounds.items() if len(seconds) == fullest]
-    return sorted(totals)[(len(totals) - 1) // 2][1] if totals else None
+    return median_low(totals)[1] if totals else None
 
 
 def _merged(series: Sequence[Series]) -> list[Series]:
