@@ -4,6 +4,7 @@ import os
 import zlib
 
 import numpy as np
+import pytest
 from builders import make_machine
 from PIL import Image
 
@@ -11,6 +12,9 @@ from windtunnel.config.params import DataParams
 from windtunnel.config.resolved import Expectations
 from windtunnel.data.catalog import prepare
 from windtunnel.data.choose import resolve_data
+
+USUAL = ("train/cat", "train/dog", "test/cat", "test/dog")
+STREAMS = pytest.mark.parametrize("stream", [False, True])
 
 
 def pixels_of(name, size=(8, 8)):
@@ -42,6 +46,10 @@ def contents(dataset, split):
     return sorted(
         (dataset.info.classes[label], image.tobytes()) for image, label in zip(images[:], labels, strict=True)
     )
+
+
+def labelled(*folders, count=3):
+    return sorted((f.split("/")[-1], pixels_of(f"{f}/{n}.png").tobytes()) for f in folders for n in range(count))
 
 
 def said(dataset, *words):

@@ -2,48 +2,20 @@
 
 import os
 import shutil
-import subprocess
-import sys
 import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import make_machine
-from data.albums import album, contents, load, pixels_of, put, resolved, said
+from data.albums import STREAMS, USUAL, album, contents, labelled, load, pixels_of, put, resolved, said
 from data.copies import noise, write_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from windtunnel.config.errors import BadInput, WindtunnelError
-from windtunnel.config.params import DataParams
+from windtunnel.config.errors import BadInput
 from windtunnel.config.project import Project
-from windtunnel.config.resolved import DataSource, Expectations
-from windtunnel.data import choose, inventory, pictures, survey
-from windtunnel.data.catalog import Shape, expected, identify, prepare
-
-USUAL = ("train/cat", "train/dog", "test/cat", "test/dog")
-STREAMS = pytest.mark.parametrize("stream", [False, True])
-
-
-@pytest.fixture
-def pets(tmp_path):
-    return album(tmp_path / "pets", *USUAL)
-
-
-@pytest.fixture
-def refusal(project):
-    def message(path="pets", **keys):
-        with pytest.raises(BadInput, match=r"data\.") as raised:
-            load(project, path, **keys)
-        return str(raised.value)
-
-    return message
-
-
-def labelled(*folders, count=3):
-    return sorted((f.split("/")[-1], pixels_of(f"{f}/{n}.png").tobytes()) for f in folders for n in range(count))
+from windtunnel.data.catalog import Shape, expected, identify
 
 
 @STREAMS
@@ -223,186 +195,3 @@ def test_our_split_is_by_class_and_one_more_image_moves_at_most_one(tmp_path_fac
     put(pets, "dog/new.png")
     moved = tested ^ set(contents(load(Project(home, home), **keys), "test"))
     assert len(moved - {("dog", pixels_of("dog/new.png").tobytes())}) <= 1
-
-
-@STREAMS
-def test_the_digest_follows_the_images_and_not_their_dates_or_place(project, pets, tmp_path, stream):
-    def digest(path="pets", **keys):
-        return load(project, path, stream=stream, **keys).info.digest
-
-    def edit_keeping_size_and_date():
-        before = file.stat()
-        Image.fromarray(pixels_of("edited")).save(file)
-        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-        assert file.stat().st_size == before.st_size
-
-    file, seen = pets / "train/cat/0.png", [digest()]
-    os.utime(file, (1, 1))
-    assert digest() == digest(shutil.copytree(pets, tmp_path / "copy")) == seen[0]
-    for change in (
-        edit_keeping_size_and_date,
-        lambda: put(pets, "test/dog/new.png"),
-        (pets / "train/dog/0.png").unlink,
-        lambda: file.rename(pets / "train/dog/was-cat.png"),
-        lambda: (pets / "train/dog/1.png").rename(pets / "test/dog/was-train.png"),
-        lambda: [(pets / split / "dog").rename(pets / split / "wolf") for split in ("train", "test")],
-    ):
-        change()
-        seen.append(digest())
-    seen += [digest(image_size=4), digest(image_size=16), digest(resize="pad")]
-    flat = album(tmp_path / "flat", "cat", "dog", count=10)
-    seen += [digest(flat), digest(flat, split_seed=1), digest(flat, test_share=0.5)]
-    assert len(set(seen)) == len(seen)
-    assert contents(load(project, flat), "test") != contents(load(project, flat, split_seed=1), "test")
-
-
-def test_a_stream_follows_renamed_files(project, pets):
-    before = contents(load(project, stream=True), "train")
-    for old, new in (("0", "spare"), ("1", "0"), ("spare", "1")):
-        (pets / f"train/cat/{old}.png").rename(pets / f"train/cat/{new}.png")
-    assert contents(load(project, stream=True), "train") == before
-
-
-def test_only_new_bytes_are_decoded(project, pets, monkeypatch):
-    load(project)
-    decoded, real = [], pictures.as_shown
-    monkeypatch.setattr(pictures, "as_shown", lambda *given: decoded.append(1) or real(*given))
-    for file in pets.rglob("*.png"):
-        file.touch()
-    load(project)
-    put(pets, "train/cat/new.png")
-    resolved(project, path="pets")
-    assert len(decoded) == 1
-
-
-def test_an_interrupted_check_carries_on(project, pets, monkeypatch):
-    def until_the_test_set(file, *rest):
-        if file.parts[-3] == "test":
-            raise KeyboardInterrupt
-        return real(file, *rest)
-
-    real, read = inventory._examine, []
-    monkeypatch.setattr(inventory, "_examine", until_the_test_set)
-    with pytest.raises(KeyboardInterrupt):
-        load(project)
-    monkeypatch.setattr(inventory, "_examine", lambda file, *rest: read.append(file.parts[-3]) or real(file, *rest))
-    assert contents(load(project), "train") == labelled(*USUAL[:2])
-    assert read == ["test"] * 6
-
-
-def test_planning_again_opens_no_image_and_loads_no_heavy_library(project, pets, tmp_path):
-    wanted = [load(project, stream=stream).info.digest for stream in (False, True)]
-    script = """
-import sys
-from windtunnel.config.project import Project
-from windtunnel.config.resolved import DataSource
-from windtunnel.data.catalog import identify, prepare
-sys.addaudithook(lambda event, given: event == "open" and str(given[0]).endswith(".png") and print(given[0]))
-for stream in (False, True):
-    print(prepare(DataSource(identify("pets", Project.here()), "pets", stream=stream), Project.here()).info.digest)
-print(*{"PIL", "torch"} & set(sys.modules))
-"""
-    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert ran.stdout.split() == wanted, ran.stderr
-
-
-def test_a_large_folder_is_listed_once_in_a_process(project, pets, monkeypatch):
-    monkeypatch.setattr(survey, "LARGE", 5)
-    first = load(project)
-    monkeypatch.setattr(os, "scandir", None)
-    assert load(project) == first
-
-
-def test_old_versions_do_not_pile_up(project, pets, caplog):
-    original = contents(load(project), "train")
-    for number in range(4):
-        last = [load(project, image_size=size) for size in (4, 8)]
-        put(pets, f"train/cat/new{number}.png")
-    now = load(project)
-    assert set((project.state / "data").glob("folder-*")) == {now.folder, *(dataset.folder for dataset in last)}
-    assert len(list((project.state / "data").glob("*/*.npz"))) == 1
-    for file in pets.rglob("new*"):
-        file.unlink()
-    assert contents(load(project), "train") == original
-    assert "damaged" not in caplog.text
-
-
-@STREAMS
-@pytest.mark.parametrize("kept", [0, 100])
-def test_damaged_state_is_rebuilt(project, pets, stream, kept):
-    whole = load(project, stream=stream)
-    for file in project.state.rglob("*.np?"):
-        os.truncate(file, kept)
-    assert load(project, stream=stream) == whole
-    assert contents(whole, "test") == labelled(*USUAL[2:])
-
-
-def test_too_little_disk_is_found_before_any_decoding(project, pets, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _, real=shutil.disk_usage: real(pets)._replace(free=2000))
-    with pytest.raises(WindtunnelError, match=r"data\.stream=true"):
-        load(project)
-    assert load(project, stream=True).info.train == 6
-
-
-@pytest.mark.parametrize(
-    ("sizes", "keys", "resolves", "stored", "words"),
-    [
-        ([(20, 20)] * 2, {}, 20, 20, None),
-        ([(20, 20)] * 2, {"image_size": "auto"}, 96, 20, None),
-        ([(20, 20)] * 2, {"image_size": 10}, 10, 10, None),
-        ([(50, 35)] * 2, {}, 32, 32, "are 50 x 35 px. They are cropped to their middle (data.resize) and scaled to 32"),
-        ([(5, 5), (7, 7)], {}, 6, 6, "5 x 5 to 7 x 7 px. They are scaled to 6 px"),
-        ([(300, 260), (250, 400)], {"resize": "pad"}, 224, 224, "padded with black"),
-        ([(10, 12), (30, 30)], {"image_size": "auto"}, 96, 96, "scaled to 96 px"),
-    ],
-)
-def test_the_size_suits_the_images(project, tmp_path, sizes, keys, resolves, stored, words):
-    for name, size in zip(("cat", "dog"), sizes, strict=True):
-        album(tmp_path / "pets", f"train/{name}", f"test/{name}", count=1, size=size)
-    config = resolved(project, expects=Expectations(size=96), path="pets", **keys)
-    dataset = prepare(config.source, project)
-    assert (config.image_size, dataset.info.size, expected(config.source, project).size) == (resolves, stored, stored)
-    assert config.augment == (("shift", "flip") if stored <= 64 else ("flip", "crop"))
-    assert said(dataset, words) if words else not dataset.info.notices
-    read = pictures.read_picture(tmp_path / "pets/test/cat/0.png", stored, config.resize)
-    assert contents(dataset, "test")[0] == ("cat", read.tobytes())
-
-
-def test_a_channel_that_never_varies_is_not_divided_by_zero(project, pets):
-    for file in pets.rglob("*.png"):
-        Image.fromarray(np.array(Image.open(file)) * np.array([1, 1, 0], "u1")).save(file)
-    assert load(project).info.std[2] == 1
-
-
-def test_only_what_does_not_fit_is_streamed(refusal, project, pets, tmp_path, monkeypatch):
-    def streams(*cards, **fields):
-        return resolved(project, make_machine(*cards, **fields), path="pets").stream
-
-    needed = 12 * 8 * 8 * 3
-    assert [streams(), streams((9, 0), memory=4 * needed), streams((9, 0), memory=4 * needed - 1)] == [0, 0, 1]
-    monkeypatch.setattr(choose, "CGROUP_LIMITS", [limit := tmp_path / "memory.max"])
-    limit.write_text(f"{4 * needed}\n")
-    assert [streams(), streams((9, 0), (9, 0))] == [False, True]
-    limit.write_text(f"{needed - 1}\n")
-    assert "data.stream is false" in refusal(stream=False)
-
-
-def test_synthetic_images_stay_small_at_any_size(project):
-    source = resolved(project, name="synthetic", image_size=224).source
-    assert (source, expected(source, project).size) == (DataSource("synthetic"), 32)
-
-
-def test_the_weights_statistics_unless_the_user_gives_others(project):
-    weights = Expectations(mean=(0.1, 0.2, 0.3), std=(0.4, 0.5, 0.6))
-    config = resolved(project, expects=weights, mean=0.5)
-    assert (config.mean, config.std, resolved(project).mean) == ((0.5,) * 3, weights.std, None)
-
-
-def test_keys_without_effect_and_a_guessed_flip_are_said(project, pets):
-    def notices(**keys):
-        return [notice.split()[0] for notice in choose.data_notices(DataParams(**keys), resolved(project, **keys))]
-
-    idle = {"shift_pixels": 2, "padding": "reflect", "crop_area": 0.5, "resize": "pad", "split_seed": 1}
-    assert notices(augment="flip", **idle) == [f"data.{key}" for key in idle]
-    assert notices(path="pets", augment=["shift", "crop"], **idle) == notices() == []
-    assert notices(path="pets") == ["Training"]
