@@ -22,6 +22,7 @@ data:
   stream: auto            # true, false: read a folder's images from disk in each epoch; auto if they don't fit
   alternate_flips: false  # true mirrors each image in every second epoch, in place of at random
   early_sizes: []         # smaller sides for the first epochs, one for each, as in [24, 24, 28]
+  cutout: 0               # the side in pixels of a square that is blanked in each training image; 0 is none
   test_views: 1           # 2 also scores each test image's mirror image; 6 also two shifted copies of both
 model:
   name: auto              # resnet18 with a GPU, else tiny; or sprint, a torchvision or timm name, or file.py:function
@@ -44,6 +45,7 @@ train:
   channels_last: auto     # true, false: the memory layout that tensor cores prefer
   cudnn_benchmark: auto   # true, false: let cuDNN time its kernels during set-up
   fused_optimizer: auto   # true, false: one kernel for the whole update
+  fused_kernels: auto     # true, false: our Triton kernels for BatchNorm, what surrounds it, and augmentation
   compile: auto           # true, false; auto compiles only where the run is long enough to repay it
   compile_cache: cold     # cold: every trial compiles from nothing; warm: every trial finds a filled cache
   cuda_graph: auto        # true, false: replay the whole step as a CUDA graph

@@ -21,6 +21,7 @@ base:
     stream: false
     alternate_flips: false
     early_sizes: []
+    cutout: 0
     test_views: 1
   model: {pretrained: false, weights: null, stem: original, dropout: null, freeze: false, whiten: false, args: {}}
   train:
@@ -32,6 +33,7 @@ base:
     channels_last: false
     cudnn_benchmark: false
     fused_optimizer: false
+    fused_kernels: false
     compile: false
     compile_cache: cold
     cuda_graph: false

@@ -15,6 +15,7 @@ variants:
     train.channels_last: false
     train.cudnn_benchmark: auto
     train.fused_optimizer: false
+    train.fused_kernels: false
     train.compile: false
     train.cuda_graph: false
   pin_memory:
@@ -30,6 +31,8 @@ variants:
     train.fused_optimizer: ${train.fused_optimizer}
   cuda_graph:
     train.cuda_graph: ${train.cuda_graph}
+  fused_kernels:
+    train.fused_kernels: ${train.fused_kernels}
   compile:
     train.compile: ${train.compile}
   cudnn_benchmark:

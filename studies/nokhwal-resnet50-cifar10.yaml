@@ -24,6 +24,7 @@ beside_grid:
     train.channels_last: auto
     train.cudnn_benchmark: auto
     train.fused_optimizer: auto
+    train.fused_kernels: auto
     train.compile: auto
     train.cuda_graph: auto
 scales:

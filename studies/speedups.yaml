@@ -15,6 +15,7 @@ variants:
     train.channels_last: false
     train.cudnn_benchmark: auto
     train.fused_optimizer: false
+    train.fused_kernels: false
     train.compile: false
     train.cuda_graph: false
   # The three switches that most guides recommend.

@@ -10,6 +10,7 @@ base:
     padding: reflect
     alternate_flips: true
     early_sizes: []
+    cutout: 0
     test_views: 6
     mean: auto
     std: auto

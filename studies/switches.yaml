@@ -9,6 +9,7 @@ base:
   train.channels_last: false
   train.cudnn_benchmark: auto
   train.fused_optimizer: false
+  train.fused_kernels: false
   train.compile: false
   train.cuda_graph: false
 grid:

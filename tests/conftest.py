@@ -40,6 +40,12 @@ def has_gpu():
     return torch.cuda.is_available()
 
 
+def pytest_configure():
+    """Before anything imports Triton: without a GPU, the kernels run in its interpreter."""
+    if not Path("/dev/nvidiactl").exists() or not has_gpu():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that no worker is left alone with them at the end."""
     items.sort(key=lambda item: (item.path.name != "test_dvc.py", item.path.parent.name != "pipeline"))

@@ -87,3 +87,10 @@ def assert_same_training(one, other, tolerance=1e-6):
     for field in ("train_loss", "eval_loss", "lr", "skipped_steps", "samples_seen"):
         ours, theirs = ([getattr(epoch, field) for epoch in run.epochs] for run in (one, other))
         torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=10 * tolerance)
+
+
+def assert_near(ours, exact, dtype):
+    """In the norm, to the rounding of `dtype`. NaN never passes."""
+    assert ours.shape == exact.shape
+    allowed = max(torch.finfo(dtype).eps, 1e-5) * exact.double().norm()
+    assert (ours.double() - exact.double()).norm() <= allowed

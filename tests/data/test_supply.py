@@ -56,17 +56,17 @@ def test_streamed_and_stored_give_the_same_batches(supply, subset, counts, worke
 def test_every_augmentation_is_torchvisions_and_evaluation_gets_none(supply, padding, channels_last):
     mean, std = (0.1, 0.2, 0.3), (0.5, 0.25, 0.75)
     changes = {"data.padding": padding, "data.shift_pixels": 5, "data.mean": mean, "data.std": std}
-    data, dataset = supply(EVERY | changes | {"train.channels_last": channels_last})
+    data, dataset = supply(EVERY | changes | {"train.channels_last": channels_last, "data.cutout": 13})
     train, test = (torch.tensor(dataset.split(split)[0]).permute(0, 3, 1, 2) / 255 for split in ("train", "test"))
     passes = data.order.epoch(1)
     assert (passes.rows[:, 1:3].max(), {*passes.rows[:, 5]}) == (10, {0, 1})
+    assert {*passes.rows[:, 6]} == {*passes.rows[:, 7]} == {0, 1, 2, 3}  # the square stays inside
     for row, image in zip(passes.rows.tolist(), drain(data.feed, passes)[0], strict=True):
-        index, down, right, flip, _, vertical, *box = row
+        index, down, right, flip, _, vertical, top, left, *box = row
         padded = reference.pad(train[index], [5], padding_mode=padding.replace("black", "constant"))
         wanted = reference.crop(padded, down, right, 16, 16).flip([2] * flip + [1] * vertical)
-        torch.testing.assert_close(
-            image, reference.normalize(reference.resized_crop(wanted, *box, [16, 16]), mean, std)
-        )
+        wanted = reference.normalize(reference.resized_crop(wanted, *box, [16, 16]), mean, std)
+        torch.testing.assert_close(image, reference.erase(wanted, top, left, 13, 13, torch.tensor(0.0)))
     data.feed.start(passes)
     assert data.feed.next(6).images.is_contiguous(memory_format=torch.channels_last) == channels_last
     evaluated = drain(data.evaluation_feed, data.evaluation_passes)[0]

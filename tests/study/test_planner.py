@@ -26,7 +26,7 @@ def test_the_default_study_on_a_gpu(plan_for):
     assert {key for key, value in tutorial.items() if value is True} == {"cudnn_benchmark"}
     assert (tutorial["amp"], tutorial["num_workers"]) == ("off", 4)
     assert classic == tutorial | {"amp": "fp16", "pin_memory": True}
-    on = ("data_on_device", "channels_last", "fused_optimizer", "cuda_graph")
+    on = ("data_on_device", "channels_last", "fused_optimizer", "cuda_graph", "fused_kernels")
     assert tuned == tutorial | {"amp": "fp16", "num_workers": 0} | dict.fromkeys(on, True)
     own = plan.variant("tuned")
     assert (own.config.data.name, own.config.model.name, own.config.optim.lr, own.steps) == (
@@ -188,7 +188,8 @@ def test_the_ladder_climbs_from_tutorial_to_tuned_one_switch_a_rung(plan_for, ma
     rungs = [v.config.train.model_dump() | v.config.launch.model_dump() for v in ladder.variants]
     for low, high in pairwise(rungs):
         changed = {key for key in low if low[key] != high[key]}
-        assert len(changed) == 1 or changed - {"pin_memory"} == {"data_on_device", "num_workers"}
+        takes_the_place = ({"data_on_device", "num_workers"}, {"compile", "fused_kernels"})
+        assert len(changed) == 1 or changed - {"pin_memory"} in takes_the_place
 
 
 def test_editing_a_model_file_or_its_import_changes_the_code_digest(plan_for, project):

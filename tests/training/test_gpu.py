@@ -13,6 +13,7 @@ from windtunnel.training.loop import run_steps
 pytestmark = pytest.mark.gpu
 EXACT = TUNED | {"train.deterministic": True, "train.epochs": 3}
 EAGER = {"train.cuda_graph": False}
+KERNELS = {"train.fused_kernels": True, "train.amp": "fp16"}
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +40,8 @@ def repeatable_matrix_products(monkeypatch):
         ("dropping", {}),
         ("deep_overflowing", {"train.amp": "fp16", "optim.name": "muon", "optim.lr": 1e-4}),
         ("tiny", {"optim.name": "muon", "optim.average": 0.9, "model.whiten": True, "data.early_sizes": [6]}),
+        ("resnet18", KERNELS),
+        ("tiny", KERNELS | {"train.accumulation": 2, "train.fused_optimizer": False, "data.cutout": 2}),
     ],
     ids=str,
 )
@@ -50,6 +53,16 @@ def test_graph_and_eager_steps_agree(harness, model, changes):
     assert graph.observed.skipped_steps > 0 or model != "overflowing"
 
 
+@pytest.mark.parametrize(("model", "layers"), [("tiny", 4), ("resnet18", 21)])
+def test_fused_kernels_learn_as_pytorchs_do(harness, model, layers):
+    changes = TUNED | KERNELS | {"train.epochs": 12, "train.batch_size": 64}
+    fused, plain = (harness.train(changes | {"train.fused_kernels": on}, model) for on in (True, False))
+    assert (fused.observed.fused_layers, plain.observed.fused_layers) == (layers, 0)
+    assert fused.weights.keys() == plain.weights.keys()
+    assert fused.epochs[0].train_loss == pytest.approx(plain.epochs[0].train_loss, rel=0.05)
+    assert fused.outcome.accuracy > max(0.9, plain.outcome.accuracy - 0.03)
+
+
 @pytest.mark.parametrize("amp", ["fp16", "bf16"])
 def test_the_tuned_loop_never_waits_inside_an_epoch(harness, amp):
     trainer = harness.trainer(TUNED | {"train.amp": amp, "optim.clip": 1.0, "train.accumulation": 2}, "tiny")
@@ -57,7 +70,7 @@ def test_the_tuned_loop_never_waits_inside_an_epoch(harness, amp):
     trainer.feed.start(trainer.order.epoch(1))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        run_steps(trainer, Keeper(trainer, 0.0, lambda _: None))
+        run_steps(trainer, 1, Keeper(trainer, 0.0, lambda _: None))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer.graph.replays == 6
@@ -76,7 +89,7 @@ def test_peak_memory_counts_what_a_graph_holds(harness):
     assert harness.train(changes, "tiny").outcome.peak_gpu_bytes > 4 * 512 * 32 * 64 * 64 * 4
 
 
-@pytest.mark.parametrize("changes", [{}, {"train.amp": "fp16", "train.accumulation": 2}], ids=str)
+@pytest.mark.parametrize("changes", [{}, {"train.amp": "fp16", "train.accumulation": 2}, KERNELS], ids=str)
 def test_the_tuned_path_under_two_gloo_ranks_matches_ddp(harness, changes):
     changes = EXACT | changes | {"launch.processes": 2, "train.batch_size": 64}
     graph, ddp = harness.torchrun(changes, "tiny", "gloo"), harness.torchrun(changes | EAGER, "tiny", "gloo")

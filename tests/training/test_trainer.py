@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from windtunnel.config.resolved import ModelConfig
 from windtunnel.models.build import build_model
-from windtunnel.training.graph import host_state
+from windtunnel.training.host_state import host_state
 from windtunnel.training.schedule import learning_rates, rate_table
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

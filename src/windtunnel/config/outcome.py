@@ -71,6 +71,7 @@ class Observed(Frozen):
     recomputed_blocks: int = 0  # modules whose activations are computed again in the backward pass
     offloaded_bytes: int = 0  # of activations, moved to the host in one pass
     muon_weights: int = 0  # tensors that took orthogonalised steps
+    fused_layers: int = 0  # the model's layers that a Triton kernel stood in for
 
 
 class Kernel(Frozen):

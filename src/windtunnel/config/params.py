@@ -113,6 +113,7 @@ class DataParams(Section):
     early_sizes: Annotated[tuple[Annotated[Count, Field(le=4096)], ...], BeforeValidator(_sizes)] = Field(
         default=(), description="a list of sides in pixels, as in [24, 24, 28]"
     )
+    cutout: Whole = Field(default=0, description="a side in pixels, or 0")
     test_views: Annotated[Literal[1, 2, 6], Number] = Field(default=1, description="1, 2 or 6")
 
 
@@ -145,6 +146,7 @@ class TrainParams(Section):
     channels_last: Switch = "auto"
     cudnn_benchmark: Switch = "auto"
     fused_optimizer: Switch = "auto"
+    fused_kernels: Switch = "auto"
     compile: Switch = "auto"
     compile_cache: Literal["cold", "warm"] = Field(default="cold", description="cold or warm")
     cuda_graph: Switch = "auto"

@@ -73,6 +73,7 @@ class DataConfig(Frozen):
     alternate_flips: bool = False
     early_sizes: tuple[int, ...] = ()
     test_views: Literal[1, 2, 6] = 1
+    cutout: int = 0
 
     @property
     def source(self) -> DataSource:
@@ -110,6 +111,7 @@ class TrainConfig(Frozen):
     cuda_graph: bool
     activations: Activations
     deterministic: bool
+    fused_kernels: bool = False
 
 
 class OptimConfig(Frozen):

@@ -7,7 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from windtunnel.data.order import DOWN, FLIP, HEIGHT, INDEX, LEFT, REAL, RIGHT, TOP, VERTICAL_FLIP, WIDTH
+from windtunnel.data.order import (
+    CUT_LEFT,
+    CUT_TOP,
+    DOWN,
+    FLIP,
+    HEIGHT,
+    INDEX,
+    LEFT,
+    REAL,
+    RIGHT,
+    TOP,
+    VERTICAL_FLIP,
+    WIDTH,
+)
 from windtunnel.data.streaming import Files
 
 IGNORED = -100  # the label of padding; cross_entropy skips it
@@ -24,7 +37,7 @@ def shift_for(size: int) -> int:
 
 
 class BatchMaker:
-    """Shifts, flips, crops and normalises, without ever waiting for the device."""
+    """Shifts, flips, crops, normalises and blanks, without ever waiting for the device."""
 
     def __init__(
         self,
@@ -39,9 +52,10 @@ class BatchMaker:
         reflect: bool = False,
         vertical_flip: bool = False,
         crop: bool = False,
+        cutout: int = 0,
     ) -> None:
         self.images, self.labels, self.shift, self.flip = images, labels, shift, flip
-        self.vertical_flip, self.crop, self.device = vertical_flip, crop, labels.device
+        self.vertical_flip, self.crop, self.cutout, self.device = vertical_flip, crop, cutout, labels.device
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         centre, spread = (torch.tensor(v, device=self.device).view(3, 1, 1) for v in (mean, std))
         self.scale, self.offset = 1 / (255 * spread), -centre / spread
@@ -59,8 +73,18 @@ class BatchMaker:
         planes = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=self.layout)
         if self.crop:
             planes = _cropped(planes, rows).contiguous(memory_format=self.layout)
-        labels = self.labels.index_select(0, rows[:, INDEX]).masked_fill_(rows[:, REAL] == 0, IGNORED)
-        return Batch(planes.mul_(self.scale).add_(self.offset), labels)
+        planes.mul_(self.scale).add_(self.offset)
+        if self.cutout:
+            planes.masked_fill_(self._squares(rows), 0)
+        return Batch(planes, self.labels_of(rows))
+
+    def labels_of(self, rows: Tensor) -> Tensor:
+        return self.labels.index_select(0, rows[:, INDEX]).masked_fill_(rows[:, REAL] == 0, IGNORED)
+
+    def _squares(self, rows: Tensor) -> Tensor:
+        past = torch.arange(self.images.shape[1], device=rows.device) - rows[:, CUT_TOP : CUT_LEFT + 1, None]
+        down, across = ((past >= 0) & (past < self.cutout)).unbind(1)
+        return down[:, None, :, None] & across[:, None, None, :]
 
     def _pixels(self, indices: Tensor) -> Tensor:
         if isinstance(self.images, Files):

@@ -3,7 +3,7 @@
 import ctypes
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -32,7 +32,7 @@ class DeviceFeed:
     capturable = True
 
     def __init__(self, make: BatchMaker, most_rows: int) -> None:
-        self.make = make
+        self.make: Callable[[torch.Tensor], Batch] = make
         device = make.device
         # A graph remembers addresses, so these are filled in place and never replaced.
         self.rows = torch.zeros((most_rows, COLUMNS), dtype=torch.int64, device=device)

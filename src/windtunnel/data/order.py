@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 # The columns of a row, which describes one sample of a pass.
-INDEX, DOWN, RIGHT, FLIP, REAL, VERTICAL_FLIP, TOP, LEFT, HEIGHT, WIDTH = range(10)
-COLUMNS = 10
+COLUMNS = 12
+INDEX, DOWN, RIGHT, FLIP, REAL, VERTICAL_FLIP, CUT_TOP, CUT_LEFT, TOP, LEFT, HEIGHT, WIDTH = range(COLUMNS)
 WIDEST = 4 / 3  # a crop's longer side over its shorter one
 
 
@@ -48,8 +48,9 @@ class TrainingOrder:
     flip: bool
     vertical_flip: bool = False
     crop_area: float | None = None  # the least share that a crop keeps; None does not crop
-    side: int = 0  # of the images, for crops
+    side: int = 0  # of the images, for crops and cutout
     alternate_flips: bool = False
+    cutout: int = 0  # the side of the square that is blanked
 
     def steps(self) -> list[StepShape]:
         """An epoch: full steps, then one over the samples that are left."""
@@ -64,17 +65,22 @@ class TrainingOrder:
 
     def epoch(self, number: int) -> Passes:
         rows = self._draw(number)
+        if self.processes == 1 and self.samples % self.batch != 1:  # nothing to share out or to pad
+            return Passes(rows, self._sizes())
         whole = self.samples - self.samples % (self.batch * self.processes)
         mine = rows[:whole].reshape(-1, self.processes, self.batch, COLUMNS)[:, self.rank].reshape(-1, COLUMNS)
         if whole < self.samples:
             left = rows[whole:]
             share = np.array_split(left, self.processes)[self.rank]
             mine = np.concatenate([mine, _pad(share, self._padded(len(left)), left[0])])
-        return Passes(mine, tuple(size for step in self.steps() for size in step.sizes))
+        return Passes(mine, self._sizes())
 
     def rehearsal(self, shape: StepShape) -> Passes:
         """Any samples that fill one step of this shape."""
         return Passes(np.resize(self._draw(0), (sum(shape.sizes), COLUMNS)), shape.sizes)
+
+    def _sizes(self) -> tuple[int, ...]:
+        return tuple(size for step in self.steps() for size in step.sizes)
 
     def _padded(self, samples: int) -> int:
         # BatchNorm can't train on one value per channel, so a lone sample gets a copy beside it.
@@ -94,6 +100,9 @@ class TrainingOrder:
             rows[:, VERTICAL_FLIP] = np.random.default_rng([self.seed, number, 1]).integers(2, size=self.samples)
         if self.crop_area is not None:
             rows[:, TOP:] = self._crops(np.random.default_rng([self.seed, number, 2]), self.crop_area)
+        if self.cutout:
+            corners = np.random.default_rng([self.seed, number, 4]).integers
+            rows[:, [CUT_TOP, CUT_LEFT]] = corners(self.side - self.cutout + 1, size=(self.samples, 2))
         return rows
 
     def _crops(self, random: np.random.Generator, least: float) -> np.ndarray:

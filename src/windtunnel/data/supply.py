@@ -33,6 +33,7 @@ class Supply:
             crop_area=data.crop_area if "crop" in data.augment else None,
             side=self.info.size,
             alternate_flips=data.alternate_flips,
+            cutout=data.cutout,
         )
         rows = sum(sum(shape.sizes) for shape in self.order.steps())
         self.feed = self._feed(training, rows, augmented=True)
@@ -57,6 +58,7 @@ class Supply:
             reflect=data.padding == "reflect",
             vertical_flip="vertical_flip" in steps,
             crop="crop" in steps,
+            cutout=data.cutout if augmented else 0,
         )
         if train.data_on_device:
             return DeviceFeed(make, rows)

@@ -3,18 +3,27 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
-_FIRST_WIDTH = 24  # both signs of the 12 directions of a 2 x 2 colour patch, for model.whiten
 # So small that the head and the normalisations' offsets, which need a far larger step, can share a learning rate.
 _SCORE_SCALE = 1 / 72
 
 
 class Sprint(nn.Module):
-    def __init__(self, num_classes: int, widths: Sequence[int] = (64, 256, 256)) -> None:
+    """24 `patch_filters` hold both signs of the 12 directions of a 2 x 2 colour patch, for model.whiten."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        widths: Sequence[int] = (64, 256, 256),
+        residual: bool = False,
+        patch_filters: int = 24,
+        patch_bias: bool = True,
+    ) -> None:
         super().__init__()
-        self.patches = nn.Conv2d(3, _FIRST_WIDTH, 2)
-        blocks = (_block(inputs, outputs) for inputs, outputs in pairwise([_FIRST_WIDTH, *widths]))
+        self.patches = nn.Conv2d(3, patch_filters, 2, bias=patch_bias)
+        blocks = (_block(inputs, outputs, residual) for inputs, outputs in pairwise([patch_filters, *widths]))
         self.blocks = nn.Sequential(nn.GELU(), *blocks)
         self.head = nn.Linear(widths[-1], num_classes, bias=False)
         nn.init.normal_(self.head.weight, std=1 / (widths[-1] * _SCORE_SCALE))
@@ -24,22 +33,29 @@ class Sprint(nn.Module):
         return self.head(features.amax((2, 3))) * _SCORE_SCALE
 
 
-def _block(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        _convolution(inputs, outputs),
-        nn.MaxPool2d(2),
-        _norm(outputs),
-        nn.GELU(),
-        _convolution(outputs, outputs),
-        _norm(outputs),
-        nn.GELU(),
-    )
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(*_layer(width), nn.GELU(), *_layer(width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return nn.functional.gelu(self.branch(features) + features)
+
+
+def _block(inputs: int, outputs: int, residual: bool) -> nn.Sequential:
+    opening = _convolution(inputs, outputs), nn.MaxPool2d(2), _norm(outputs), nn.GELU()
+    return nn.Sequential(*opening, *([_Residual(outputs)] if residual else [*_layer(outputs), nn.GELU()]))
+
+
+def _layer(width: int) -> list[nn.Module]:
+    return [_convolution(width, width), _norm(width)]
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Conv2d:
     """Its first filters start by passing their channel on."""
     layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-    nn.init.dirac_(layer.weight[:inputs])
+    with torch.no_grad():  # nn.init.dirac_ does the same, a channel at a time
+        layer.weight[:inputs].zero_()[:, :, 1, 1].diagonal().fill_(1)
     return layer
 
 

@@ -10,6 +10,7 @@ from windtunnel.data.subset import subset_sizes
 from windtunnel.study.resolve import Setting
 
 _OLDEST = {"13": (580, (7, 5)), "12": (525, (5, 0))}  # driver and compute capability, by CUDA's major version
+_NO_COMPILER = "it needs gcc, g++ and Python's headers, which are not all installed"
 
 
 def machine_refusals(machine: Machine) -> Iterator[str]:
@@ -75,11 +76,15 @@ def _switch_refusals(config: Config, setting: Setting) -> Iterator[str]:
         "cuda_graph": [(not on_gpu, "it needs an NVIDIA GPU, and none can be seen"), *in_python],
         "compile": [
             *in_python,
-            (
-                not setting.machine.can_compile,
-                "it needs gcc, g++ and Python's headers, which are not all installed",
-            ),
+            (not setting.machine.can_compile, _NO_COMPILER),
             (on_gpu and setting.capability < (7, 0), "it needs a GPU of compute capability 7.0 or later"),
+        ],
+        "fused_kernels": [
+            (setting.capability < (8, 0), "it needs an NVIDIA GPU of compute capability 8.0 or later"),
+            (not setting.machine.can_compile, _NO_COMPILER),
+            *in_python,
+            (train.compile, "train.compile is true too, and writes kernels of its own"),
+            (not train.channels_last, "train.channels_last is off, and the kernels read only that layout"),
         ],
         "channels_last": [
             (

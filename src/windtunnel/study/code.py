@@ -10,7 +10,8 @@ from windtunnel.config.resolved import ModelConfig
 from windtunnel.models.facts import ModelFacts, model_facts
 
 _TRAINING_CODE = (
-    "training/*.py",
+    "training/**/*.py",
+    "kernels/*.py",
     "models/*.py",
     "measure/*.py",
     *(f"data/{name}.py" for name in ("augment", "feeds", "order", "pictures", "streaming", "subset", "supply")),

@@ -44,7 +44,9 @@ class Prober:
         self._check_time()
         first = not self._seen and plan.params.measure.warm_up
         warm = whole.config.train.compile_cache == "warm"
-        if (first or warm) and sitting.stored_trial(plan.variants[0], plan.params.seed) is None:
+        if (first or warm or self._builds_kernels(whole.config)) and sitting.stored_trial(
+            plan.variants[0], plan.params.seed
+        ) is None:
             sitting.rehearse(plan.variants[0])
         trial = sitting.trial(plan.variants[0], plan.params.seed)
         self._rate = trial.images_per_second or self._rate
@@ -59,6 +61,11 @@ class Prober:
             peak_gpu_bytes=trial.peak_gpu_bytes,
             error=trial.error,
         )
+
+    def _builds_kernels(self, config: Config) -> bool:
+        """They are compiled once for each precision, and kept, so that time would predict nothing."""
+        built = {seen.train.amp for seen in self._seen if seen.train.fused_kernels}
+        return config.train.fused_kernels and config.train.amp not in built
 
     def _shortened(self, whole: Variant) -> Changes:
         config = whole.config

@@ -52,6 +52,10 @@ class Setting:
         return min((gpu.capability for gpu in self.machine.gpus), default=(0, 0))
 
     @property
+    def runs_kernels(self) -> bool:
+        return self.capability >= (8, 0) and self.machine.can_compile
+
+    @property
     def data_share_of_card(self) -> float:
         memory = min((gpu.memory_bytes or math.inf for gpu in self.machine.gpus), default=math.inf)
         return (self.shape.train + self.shape.test) * 3 * self.shape.size**2 / memory
@@ -104,7 +108,8 @@ def _train(train: TrainParams, launch: LaunchConfig, setting: Setting) -> TrainC
     from_host = on_gpu and not on_device
     # DataParallel copies the model in each pass, and saved activations are handled in Python.
     traceable = not launch.data_parallel and train.activations == "keep"
-    compiled = _given(train.compile, traceable and _compile_pays(train.epochs, amp, launch.ranks, setting))
+    pays = traceable and train.fused_kernels is not True and _compile_pays(train.epochs, amp, launch.ranks, setting)
+    compiled, graphed = _given(train.compile, pays), _given(train.cuda_graph, on_gpu and traceable)
     workers = best_workers(setting.machine, launch.processes) if from_host or setting.data.stream else 0
     # On a GPU the layout only helps tensor cores, which strict float32 and older cards don't use.
     layout_helps = (
@@ -112,17 +117,21 @@ def _train(train: TrainParams, launch: LaunchConfig, setting: Setting) -> TrainC
         or (amp in ("fp16", "bf16") and setting.capability >= (7, 0))
         or (amp != "fp32" and setting.capability >= (8, 0))
     )
+    channels_last = _given(train.channels_last, layout_helps and setting.facts.takes_channels_last)
+    # Outside a graph, launching the kernels would cost the host more than they save.
+    fusable = graphed and channels_last and not compiled and amp in ("fp16", "bf16") and setting.facts.has_batch_norm
     chosen = {
         "amp": amp,
         "data_on_device": on_device,
         "pin_memory": _given(train.pin_memory, from_host),
         "num_workers": _given(train.num_workers, workers),
-        "channels_last": _given(train.channels_last, layout_helps and setting.facts.takes_channels_last),
+        "channels_last": channels_last,
         "cudnn_benchmark": _given(train.cudnn_benchmark, on_gpu and not train.deterministic),
         "fused_optimizer": _given(train.fused_optimizer, True),
         "compile": compiled,
         "compile_cache": train.compile_cache if compiled else "cold",  # or it would rerun trials that ignore it
-        "cuda_graph": _given(train.cuda_graph, on_gpu and traceable),
+        "cuda_graph": graphed,
+        "fused_kernels": _given(train.fused_kernels, fusable and setting.runs_kernels),
     }
     return TrainConfig.model_validate(train.model_dump() | chosen)
 

@@ -77,9 +77,10 @@ def unrehearsed(
     plan: Plan, pending: list[Variant], rehearsed: set[object], failing: Collection[str] = ()
 ) -> Iterator[Variant]:
     """The first trial to read a kernel from disk or fill a warm compile cache would be the unlucky one."""
-    compared = len(plan.variants) > 1 and plan.params.measure.warm_up
     for variant in pending:
         config = variant.config
+        builds_kernels = config.train.fused_kernels and plan.params.repeats != 1
+        compared = plan.params.measure.warm_up and (len(plan.variants) > 1 or builds_kernels)
         warm = config.train.compile_cache == "warm"
         loads = config if warm else config.model_dump_json(exclude=_NO_NEW_KERNELS)
         if (warm or (compared and variant.name not in failing)) and loads not in rehearsed:

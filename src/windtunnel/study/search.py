@@ -25,6 +25,7 @@ _LEAP = (
     "cudnn_benchmark",
     "fused_optimizer",
     "cuda_graph",
+    "fused_kernels",
 )
 
 
@@ -76,7 +77,7 @@ class Search:
         while self._samples / (2 * self._config.effective_batch) >= FEWEST_STEPS:
             if not self._improve(self._doubled(), LEAST_BATCH_GAIN):
                 break
-        self._improve({"train.compile": not self._config.train.compile})
+        self._improve({"train.compile": not self._config.train.compile, "train.fused_kernels": "auto"})
 
     def _alternatives(self) -> Iterator[Changes]:
         """What `auto` may have got wrong for this model. Lazy, so that each builds on the best so far."""

@@ -44,11 +44,11 @@ class Evaluation:
         self.objective, self.feed, self.passes = objective, feed, passes
         self.classes, self.ranks = classes, ranks
 
-    def __call__(self, mixed: bool, views: int, alive: Callable[[], None]) -> Scores:
+    def __call__(self, mixed: bool, views: int = 1, alive: Callable[[], None] = lambda: None) -> Scores:
         # Each rank has its own BatchNorm statistics. The first rank's are saved, so they are the ones scored.
         self.ranks.copy_from_first(self.objective.buffers())
         self.feed.start(self.passes)
-        single, several = [], []
+        results = []
         told = time.monotonic()
         with evaluating(self.objective):
             for size in self.passes.sizes:
@@ -56,12 +56,9 @@ class Evaluation:
                     told = time.monotonic()
                     alive()
                 images, labels = self.feed.next(size)
-                scores = self.objective.scores(images, mixed)
-                single.append((*self.objective.judge(scores, labels), labels))
-                if views > 1:
-                    several.append((*self.objective.judge(self._mean(scores, images, mixed, views), labels), labels))
-        plain = self._total(single)
-        return self._total(several)._replace(single_view_accuracy=plain.accuracy) if several else plain
+                results.append((*self.objective.judge(self._mean(images, mixed, views), labels), labels))
+        losses, predicted, actual = zip(*results, strict=True)
+        return self._score(torch.stack(losses).double().sum(), torch.cat(predicted), torch.cat(actual))
 
     def warm_up(self) -> tuple[str, ...]:
         """Returns the types that the layers computed in."""
@@ -84,15 +81,11 @@ class Evaluation:
             loss_ratio=finite((full / mixed).item()),
         )
 
-    def _mean(self, scores: torch.Tensor, images: torch.Tensor, mixed: bool, views: int) -> torch.Tensor:
-        total, weights = scores.float(), 1.0
+    def _mean(self, images: torch.Tensor, mixed: bool, views: int) -> torch.Tensor:
+        total, weights = self.objective.scores(images, mixed).float(), 1.0
         for view, weight in further_views(images, views):
             total, weights = total + weight * self.objective.scores(view, mixed), weights + weight
-        return total / weights
-
-    def _total(self, results: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> Scores:
-        losses, predicted, actual = zip(*results, strict=True)
-        return self._score(torch.stack(losses).double().sum(), torch.cat(predicted), torch.cat(actual))
+        return total / weights if views > 1 else total
 
     def _first_batch(self) -> Batch:
         size = self.passes.sizes[0]

@@ -1,18 +1,16 @@
 """The train.cuda_graph switch: the step, recorded once for each shape and then replayed."""
 
-import pickle
-import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from windtunnel.data.feeds import Feed, FixedFeed
 from windtunnel.data.order import Passes, StepShape
 from windtunnel.training.faults import blaming, first_line, is_out_of_memory
+from windtunnel.training.host_state import host_state
 from windtunnel.training.job import CannotUse
 from windtunnel.training.ranks import Ranks
 from windtunnel.training.step import Step
@@ -115,26 +113,3 @@ def _refusing_host_work(model: nn.Module) -> Iterator[None]:
     for what, state in host_state(model).items():
         if state != before[what]:
             raise CannotUse(KEY, f"each pass changes {what}, which a graph would freeze")
-
-
-def host_state(model: nn.Module) -> dict[str, object]:
-    generators = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy().tobytes()
-    numbers = [
-        [repr(value) for value in vars(module).values() if isinstance(value, int | float)] for module in model.modules()
-    ]
-    return {
-        "the host's random state": pickle.dumps(generators),
-        "a Python number in the model": numbers,
-        "which tensor a buffer is (update it in place)": _Addresses([*model.parameters(), *model.buffers()]),
-    }
-
-
-class _Addresses:
-    """Keeps the tensors' memory alive, so that no later tensor can have one of their addresses."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self.tensors = [tensor.detach() for tensor in tensors]
-
-    def __eq__(self, other: object) -> bool:
-        theirs = [tensor.data_ptr() for tensor in other.tensors] if isinstance(other, _Addresses) else None
-        return [tensor.data_ptr() for tensor in self.tensors] == theirs

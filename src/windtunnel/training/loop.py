@@ -3,6 +3,7 @@
 import hashlib
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -61,19 +62,25 @@ def _diverged(epoch: Epoch, steps: int, last: bool) -> bool:
     return epoch.train_loss is None and not 0 < epoch.skipped_steps < steps / 2
 
 
-def run_steps(trainer: Trainer, keeper: Keeper) -> None:
+def run_steps(trainer: Trainer, number: int, keeper: Keeper) -> None:
     """The rest of an epoch's steps. Only a checkpoint reads from the device, so the host runs ahead of it."""
-    for shape in trainer.shapes_in(len(keeper.progress.epochs) + 1)[keeper.progress.steps :]:
+    for shape in trainer.shapes_in(number)[keeper.progress.steps :]:
         keeper.before_step()
         trainer.run_step(shape, trainer.feed)
         keeper.progress.steps += 1
 
 
+def train_epoch(trainer: Trainer, number: int, keeper: Keeper) -> None:
+    trainer.feed.start(_passes_left(trainer, number, keeper.progress.steps))
+    run_steps(trainer, number, keeper)
+    if number < trainer.config.train.epochs:
+        trainer.passes_in(number + 1)  # drawn while the device still works
+
+
 def run_epoch(trainer: Trainer, number: int, keeper: Keeper) -> tuple[Epoch, Scores]:
     ranks, step, update = trainer.ranks, trainer.step, trainer.update
     keeper.start_clock()
-    trainer.feed.start(_passes_left(trainer, number, keeper.progress.steps))
-    run_steps(trainer, keeper)
+    train_epoch(trainer, number, keeper)
     keeper.stop_clock()
     trained = time.monotonic()
     scores = _evaluate(trainer, number == trainer.config.train.epochs, keeper)
@@ -98,16 +105,20 @@ def run_epoch(trainer: Trainer, number: int, keeper: Keeper) -> tuple[Epoch, Sco
 
 
 def _evaluate(trainer: Trainer, last: bool, keeper: Keeper) -> Scores:
-    """The last score is taken in float32, so that the saved weights give it in plain PyTorch."""
-    average = trainer.update.average
-    if average is not None and last:
+    """The last plain score is taken in float32, so that the saved weights give it in plain PyTorch."""
+    average, views = trainer.update.average, trainer.config.data.test_views
+    evaluate = partial(trainer.evaluate, alive=lambda: keeper.tell(Event()))
+    if not last:
+        with nullcontext() if average is None else average.in_model():
+            return evaluate(mixed=True)
+    if average is not None:
         average.put_in_model()
-    with average.in_model() if average is not None and not last else nullcontext():
-        return trainer.evaluate(not last, trainer.config.data.test_views if last else 1, lambda: keeper.tell(Event()))
+    plain = evaluate(mixed=False)
+    return plain if views == 1 else evaluate(mixed=True, views=views)._replace(single_view_accuracy=plain.accuracy)
 
 
 def _passes_left(trainer: Trainer, number: int, steps_done: int) -> Passes:
-    passes = trainer.order.epoch(number)
+    passes = trainer.passes_in(number)
     done = sum(len(shape.sizes) for shape in trainer.shapes[:steps_done])
     return Passes(passes.rows[sum(passes.sizes[:done]) :], passes.sizes[done:])
 

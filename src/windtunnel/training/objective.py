@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,9 @@ from windtunnel.data.augment import IGNORED
 from windtunnel.training.activations import Offload, Recomputation
 from windtunnel.training.data_parallel import spread
 from windtunnel.training.precision import HALF_TYPES
+
+if TYPE_CHECKING:
+    from windtunnel.training.fusion.switch import Fusion
 
 
 class Objective(nn.Module):
@@ -30,6 +34,12 @@ class Objective(nn.Module):
         self.compiled: Callable[..., tuple[Tensor, Tensor]] | None = None
         if config.train.compile:
             self.compiled = torch.compile(self.plain, dynamic=False)
+        self.fusion: Fusion | None = None
+        if config.train.fused_kernels:
+            from windtunnel.training.fusion import switch
+
+            # Without a graph, DDP may need the gradients, and a second stream would only cost the host time.
+            self.fusion = switch.Fusion(model, self.half_type if config.train.cuda_graph else None)
 
     def forward(self, images: Tensor, labels: Tensor, side: int | None = None) -> tuple[Tensor, Tensor]:
         # An epoch's short last batch is not worth a second compilation.
@@ -48,11 +58,23 @@ class Objective(nn.Module):
 
     def scores(self, images: Tensor, mixed: bool, side: int | None = None) -> Tensor:
         images = resized(images, side or self.image_size)
-        enabled = mixed and self.half_type is not None
-        # A graph must cast the weights on every replay, so the casts are not cached.
-        with torch.autocast(images.device.type, self.half_type, enabled=enabled, cache_enabled=False):
+        with self._casting(images, mixed), self.fusion.applied() if self.fusion and mixed else nullcontext():
             scores: Tensor = self.spread(images) if self.spread is not None and self.training else self.model(images)
         return scores
+
+    def check_fusion(self, images: Tensor) -> None:
+        if self.fusion is not None:
+            with self._casting(images, mixed=True):
+                self.fusion.check(resized(images, self.image_size))
+
+    def finish_backward(self) -> None:
+        if self.fusion is not None:
+            self.fusion.finish_backward()
+
+    def _casting(self, like: Tensor, mixed: bool) -> torch.autocast:
+        enabled = mixed and self.half_type is not None
+        # A graph must cast the weights on every replay, so the casts are not cached.
+        return torch.autocast(like.device.type, self.half_type, enabled=enabled, cache_enabled=False)
 
     def judge(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         smoothing = self.smoothing if self.training else 0.0  # so that evaluation losses compare

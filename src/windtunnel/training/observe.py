@@ -49,4 +49,5 @@ def observe(trainer: Trainer, last: Epoch, after_warm_up: Compilation | None) ->
         recomputed_blocks=len(objective.recomputation.ran) if objective.recomputation else 0,
         offloaded_bytes=objective.offload.bytes if objective.offload else 0,
         muon_weights=len(trainer.update.hidden),
+        fused_layers=len(objective.fusion.shared.ran) if objective.fusion else 0,
     )

@@ -8,13 +8,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from windtunnel.data.feeds import Feed
 from windtunnel.data.order import StepShape
+from windtunnel.training.objective import Objective
 from windtunnel.training.ranks import Ranks
 from windtunnel.training.update import Update
 
 
 class Step:
-    def __init__(self, objective: nn.Module, update: Update, ranks: Ranks) -> None:
-        self.objective, self.update, self.processes = objective, update, ranks.processes
+    def __init__(self, objective: Objective, update: Update, ranks: Ranks) -> None:
+        self.objective: nn.Module = objective  # or DDP around it
+        self.update, self.processes, self._finish_backward = update, ranks.processes, objective.finish_backward
         # Added up on the device, and read once an epoch.
         self.loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
         self.correct = torch.zeros((), dtype=torch.int64, device=ranks.device)
@@ -34,6 +36,7 @@ class Step:
             with ddp.no_sync() if ddp is not None and early else nullcontext():
                 loss, predictions = self.objective(images, labels, shape.side)
                 self.update.scaler.scale(loss * (self.processes / shape.samples)).backward()
+            self._finish_backward()
             self.tally(loss.detach(), predictions, labels)
 
     def tally(self, loss: Tensor, predictions: Tensor, labels: Tensor) -> None:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from windtunnel.config.resolved import LaunchConfig, ModelConfig
+from windtunnel.data.augment import Batch
 from windtunnel.data.feeds import Feed, HostFeed
 from windtunnel.data.order import StepShape
 from windtunnel.data.supply import Supply
@@ -38,6 +40,12 @@ class Trainer:
         data = Supply(job.dataset, self.config, job.seed, ranks.device, ranks.rank, ranks.processes)
         self.info, self.order, self.feed = data.info, data.order, data.feed
         self.shapes = self.order.steps()
+        self.passes_in = lru_cache(maxsize=1)(self.order.epoch)
+        if train.fused_kernels and train.channels_last:
+            from windtunnel.training.fusion.batches import fuse_feed
+
+            fuse_feed(data.feed)
+            fuse_feed(data.evaluation_feed)
 
         self.model = self._model(job.model)
         self.objective = Objective(self.model, self.config, self.shapes[0].sizes[0])
@@ -60,6 +68,9 @@ class Trainer:
     def warm_up(self) -> None:
         """Autotunes, compiles and captures, then undoes all that it did to the training's state."""
         initial = {name: tensor.to("cpu", copy=True) for name, tensor in self._state().items()}
+        if self.config.train.fused_kernels:
+            with blaming("train.fused_kernels"):
+                self.objective.check_fusion(self._one_batch().images)
         if self.ranks.backend and self.graph is None:
             self.step.objective = self._distributed()
         early = (shape for epoch, _ in enumerate(self.config.data.early_sizes, 1) for shape in self.shapes_in(epoch))
@@ -84,6 +95,7 @@ class Trainer:
         """Makes `run_step` ready for this shape and feed. It trains a little."""
         train = self.config.train
         suspect = "train.compile" if train.compile else "train.activations" if train.activations != "keep" else None
+        suspect = "train.fused_kernels" if train.fused_kernels else suspect
         suspect = "data.early_sizes" if shape.side else suspect  # the full size has worked by then
         with self._on_capture_stream():
             with blaming(suspect) if suspect else nullcontext():
@@ -116,14 +128,17 @@ class Trainer:
 
     def _distributed(self) -> nn.Module:
         """Looking for unused parameters slows every step, so DDP is told to only if a pass leaves some."""
-        size = self.shapes[0].sizes[0]
-        self.feed.start(self.order.rehearsal(StepShape((size,), size)))
         with self.objective.offloading():
-            loss, _ = self.objective.plain(*self.feed.next(size))
+            loss, _ = self.objective.plain(*self._one_batch())
         loss.backward()
         unused = any(self.ranks.gather(any(weight.grad is None for weight in self.update.weights)))
         self.update.optimizer.zero_grad()
         return DistributedDataParallel(self.objective, find_unused_parameters=unused)
+
+    def _one_batch(self) -> Batch:
+        size = self.shapes[0].sizes[0]
+        self.feed.start(self.order.rehearsal(StepShape((size,), size)))
+        return self.feed.next(size)
 
     def _state(self) -> dict[str, torch.Tensor]:
         return {name: t.detach() for name, t in (*self.model.named_parameters(), *self.model.named_buffers())}
@@ -143,7 +158,7 @@ class Trainer:
             with evaluating(model):
                 model(torch.zeros(2, 3, size, size, device=self.ranks.device))
         if self.config.model.whiten and (layer := colour_convolution(model)):
-            whiten(layer, (resized(images, size) for images in some_images(self.feed, self.order)))
+            whiten(layer, (resized(images, size) for images in some_images(self.feed, self.order, size)))
         if self.config.train.channels_last:
             model.to(memory_format=torch.channels_last)
         self.ranks.copy_from_first([*model.parameters(), *model.buffers()])

@@ -60,6 +60,7 @@ def _execution(seen: Observed, trial: Trial) -> dict[str, str]:
         "Channels last": _yes(seen.channels_last),
         "cuDNN autotuning": _yes(seen.cudnn_benchmark) if on_gpu else n.UNKNOWN,
         "Fused optimiser": _yes(seen.fused_optimizer),
+        "Fused kernels": n.counted(seen.fused_layers, "layer") if seen.fused_layers else "no",
         "Compiled": compiled if seen.compiled else "no",
         "CUDA graph": graph if seen.cuda_graph else "no" if on_gpu else n.UNKNOWN,
         "Activations": _activations(seen, trial),

@@ -109,6 +109,8 @@ def _idle_switches(config: Config, observed: Observed) -> Iterator[tuple[str, st
         yield "cuda_graph", "no step was replayed from a graph"
     if train.compile and not observed.compiled:
         yield "compile", "nothing was compiled"
+    if train.fused_kernels and not observed.fused_layers:
+        yield "fused_kernels", "the model has no layer that a kernel can stand in for"
     if train.activations == "recompute" and not observed.recomputed_blocks:
         yield "activations", "no block was recomputed"
     if train.activations == "offload" and not observed.offloaded_bytes:

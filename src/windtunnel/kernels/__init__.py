@@ -1,0 +1,1 @@
+"""Triton kernels for what surrounds the convolutions, each beside its plain PyTorch reference."""

@@ -1,0 +1,48 @@
+"""How the kernels cut a channels_last tensor, seen as rows of channels, into tiles.
+
+Sizes are passed at run time and never specialised, so a kernel is compiled once for all of a model's layers.
+"""
+
+import math
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+CHANNELS = tl.constexpr(64)  # of a tile: in half precision, one 128-byte line a row
+MOST_ELEMENTS = 2**31 - 2**24  # offsets have 32 bits, and the last tile may reach past the end
+SIZES = ("rows", "groups", "height", "width", "parts")
+
+
+def grouped(channels: int) -> dict[str, int]:
+    """As a product with a constant, from which the compiler sees that it may load 16 bytes at once."""
+    group = math.gcd(channels, 8)
+    return {"groups": channels // group, "GROUP": group}
+
+
+def across(channels: int) -> int:
+    return -(-channels // CHANNELS.value)
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+def empty_images(count: int, channels: int, height: int, width: int, like: Tensor, dtype: torch.dtype) -> Tensor:
+    shape = (count, channels, height, width)
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
+
+
+@triton.jit
+def own_tile(channels: tl.tensor) -> tl.tensor:
+    """This program's number among those with its channels, and those channels. Neighbours share their rows."""
+    blocks = tl.cdiv(channels, CHANNELS)
+    return tl.program_id(0) // blocks, (tl.program_id(0) % blocks) * CHANNELS + tl.arange(0, CHANNELS)
+
+
+@triton.jit
+def each_channel(values: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    return tl.load(values + channel[None, :], channel[None, :] < channels, 0.0).to(tl.float32)

@@ -1,0 +1,1 @@
+"""The train.fused_kernels switch. Importing it imports Triton."""

@@ -1,0 +1,69 @@
+"""What a rewritten graph calls. Each leaves to PyTorch the inputs that its kernel does not take."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from windtunnel.kernels import colours, norm
+from windtunnel.kernels.activation import Activation
+from windtunnel.training.fusion.lane import Lane
+
+_TWIN = "_windtunnel_twin"
+
+
+@dataclass
+class Shared:
+    lane: Lane | None
+    kernels: bool = True  # False runs the references, which shows the rewriting alone
+    ran: set[nn.Module] = field(default_factory=set)  # the model's layers that a kernel stood in for
+
+
+class NormLayer(nn.Module):
+    def __init__(self, layer: nn.BatchNorm2d, activation: Activation, pool: bool, shared: Shared) -> None:
+        super().__init__()
+        self.layer, self.activation, self.pool, self.shared = layer, activation, pool, shared
+
+    def forward(self, features: Tensor, residual: Tensor | None) -> Tensor:
+        if not (self.shared.kernels and norm.takes(features, self.layer, residual, self.pool)):
+            return norm.reference(features, self.layer, residual, self.activation, self.pool)
+        self.shared.ran.add(self.layer)
+        output, twin = norm.fused(features, self.layer, residual, self.activation, self.pool)
+        setattr(output, _TWIN, (twin, output._version))
+        return output
+
+
+def second_reader(value: Any) -> Any:
+    """The twin that `norm.fused` gave with this tensor, unless it has been changed in place since."""
+    twin, version = getattr(value, _TWIN, (None, None))
+    return twin if twin is not None and value._version == version else value
+
+
+class ColourLayer(nn.Module):
+    def __init__(self, layer: nn.Conv2d, activation: Activation, shared: Shared) -> None:
+        super().__init__()
+        self.layer, self.activation, self.shared = layer, activation, shared
+
+    def forward(self, images: Tensor) -> Tensor:
+        dtype = _half_type(images)
+        if dtype is None or not (self.shared.kernels and colours.takes(images, self.layer)):
+            return colours.reference(images, self.layer, self.activation)
+        self.shared.ran.add(self.layer)
+        return colours.fused(images, self.layer, self.activation, dtype)
+
+
+class Convolution(nn.Module):
+    def __init__(self, layer: nn.Conv2d, shared: Shared) -> None:
+        super().__init__()
+        self.layer, self.shared = layer, shared
+
+    def forward(self, features: Tensor) -> Tensor:
+        lane = self.shared.lane
+        if lane is None or not self.shared.kernels or features.dim() != 4 or _half_type(features) != lane.dtype:
+            return self.layer(features)
+        return lane.convolve(features, self.layer)
+
+
+def _half_type(like: Tensor) -> torch.dtype | None:
+    return torch.get_autocast_dtype(like.device.type) if torch.is_autocast_enabled(like.device.type) else None

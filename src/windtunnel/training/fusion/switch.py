@@ -1,0 +1,72 @@
+"""Runs a plain model through the fused kernels, for the length of a pass. Outside one, the model is untouched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from windtunnel.training.fusion.lane import Lane
+from windtunnel.training.fusion.layers import Shared
+from windtunnel.training.fusion.rewriting import rewrite
+from windtunnel.training.fusion.tracing import traced
+from windtunnel.training.job import CannotUse
+
+KEY = "train.fused_kernels"
+
+
+class Fusion:
+    def __init__(self, model: nn.Module, lane_type: torch.dtype | None) -> None:
+        """`lane_type` is the half precision, where the weights' gradients may take a second stream."""
+        self.model, self.shared = model, Shared(None if lane_type is None else Lane(model, lane_type))
+        self._holders = [module for module in model.modules() if _holds_layers(module)]
+        self._passes: dict[tuple[nn.Module, bool, bool], Callable[..., Any]] = {}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        if self.shared.lane is not None:
+            self.shared.lane.begin()
+        for module in self._holders:
+            vars(module)["forward"] = partial(self._forward, module)
+        try:
+            yield
+        finally:
+            for module in self._holders:
+                del vars(module)["forward"]
+
+    def finish_backward(self) -> None:
+        if self.shared.lane is not None:
+            self.shared.lane.finish()
+
+    def check(self, images: Tensor) -> None:
+        """A graph can't show all that Python does, as with isinstance(), so the rewritten model must prove itself."""
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        with torch.random.fork_rng([images.device] if images.is_cuda else []):
+            plain = self.model(images).detach()
+        with torch.no_grad():
+            for name, buffer in self.model.named_buffers():
+                buffer.copy_(buffers.get(name, buffer))
+        self.shared.kernels = False
+        with self.applied():
+            rewritten = self.model(images).detach()
+        self.shared.kernels = True
+        if not torch.allclose(plain, rewritten, rtol=1e-3, atol=0, equal_nan=True):
+            raise CannotUse(KEY, "its forward pass gives other scores once torch.fx has traced it")
+
+    def _forward(self, module: nn.Module, *inputs: Any, **options: Any) -> Any:
+        own = partial(type(module).forward, module)
+        if options or len(inputs) != 1 or not isinstance(inputs[0], Tensor):
+            return own(*inputs, **options)
+        key = module, module.training, torch.is_grad_enabled()
+        if key not in self._passes:
+            graph = traced(module)
+            self._passes[key] = graph.forward if graph is not None and rewrite(graph, self.shared) else own
+        return self._passes[key](*inputs)
+
+
+def _holds_layers(module: nn.Module) -> bool:
+    inner = (part for child in module.children() for part in child.modules())
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    return not scripted and "forward" not in vars(module) and any(type(p) in (nn.BatchNorm2d, nn.Conv2d) for p in inner)
