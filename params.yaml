@@ -24,6 +24,7 @@ data:
   early_sizes: []         # smaller sides for the first epochs, one for each, as in [24, 24, 28]
   cutout: 0               # the side in pixels of a square that is blanked in each training image; 0 is none
   test_views: 1           # 2 also scores each test image's mirror image; 6 also two shifted copies of both
+  view_share: 1.0         # of the test images, the most doubtful, that get those further views
 model:
   name: auto              # resnet18 with a GPU, else tiny; or sprint, a torchvision or timm name, or file.py:function
   pretrained: false       # true, false: start from the published weights, with a new head

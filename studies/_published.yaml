@@ -23,6 +23,7 @@ base:
     early_sizes: []
     cutout: 0
     test_views: 1
+    view_share: 1.0
   model: {pretrained: false, weights: null, stem: original, dropout: null, freeze: false, whiten: false, args: {}}
   train:
     batch_scope: process

@@ -12,6 +12,7 @@ base:
     early_sizes: []
     cutout: 0
     test_views: 6
+    view_share: 0.25
     mean: auto
     std: auto
   model: {name: sprint, pretrained: false, weights: null, stem: original, dropout: null, freeze: false, whiten: true, args: {}}

@@ -39,6 +39,7 @@ def repeatable_matrix_products(monkeypatch):
         ("partly_used", {"train.fused_optimizer": False}),
         ("dropping", {}),
         ("deep_overflowing", {"train.amp": "fp16", "optim.name": "muon", "optim.lr": 1e-4}),
+        ("resnet18", {"optim.name": "muon", "train.amp": "bf16"}),
         ("tiny", {"optim.name": "muon", "optim.average": 0.9, "model.whiten": True, "data.early_sizes": [6]}),
         ("resnet18", KERNELS),
         ("tiny", KERNELS | {"train.accumulation": 2, "train.fused_optimizer": False, "data.cutout": 2}),

@@ -80,9 +80,9 @@ def test_a_model_with_one_input_size_cannot_grow(harness):
         harness.train({"data.early_sizes": [6]})
 
 
-@pytest.mark.parametrize("views", [2, 6])
-def test_views_are_averaged_and_the_single_views_accuracy_is_kept(harness, views):
-    run, single = harness.train({"data.test_views": views}), harness.train()
+@pytest.mark.parametrize(("views", "share"), [(2, 1.0), (6, 1.0), (6, 0.4)])
+def test_views_are_averaged_and_the_single_views_accuracy_is_kept(harness, views, share):
+    run, single = harness.train({"data.test_views": views, "data.view_share": share}), harness.train()
     torch.testing.assert_close(run.weights, single.weights, atol=0, rtol=0)
     assert (run.outcome.single_view_accuracy, single.outcome.single_view_accuracy) == (single.outcome.accuracy, None)
     model, (images, labels) = plain(10), normalised(harness, "test")
@@ -95,13 +95,16 @@ def test_views_are_averaged_and_the_single_views_accuracy_is_kept(harness, views
     if views == 6:
         moved = (affine(pad(images, 1, padding_mode="reflect"), 0, [by, by], 1, [0]) for by in (-1, 1))
         scores = scores / 2 + sum(both_ways(center_crop(each, 8)) for each in moved) / 4
+    ranked = model(images).sort().values
+    sure = (ranked[:, -1] - ranked[:, -2]).argsort()[round(share * len(images)) :]
+    scores[sure] = model(images)[sure]
     assert run.outcome.accuracy == pytest.approx((scores.argmax(1) == labels).double().mean().item())
     assert run.epochs[-1].eval_loss == pytest.approx(functional.cross_entropy(scores, labels).item(), rel=1e-4)
 
 
 def test_two_ranks_train_with_all_of_them_as_one_does(harness):
     on = {"model.whiten": True, "optim.name": "muon", "optim.average": 0.5, "data.test_views": 2}
-    on |= {"data.early_sizes": [6], "data.augment": ["flip"], "data.alternate_flips": True}
+    on |= {"data.early_sizes": [6], "data.augment": ["flip"], "data.alternate_flips": True, "data.view_share": 0.3}
     two = harness.torchrun(on | {"launch.processes": 2, "train.batch_size": 64}, "deep", "gloo")
     assert_same_training(two, harness.train(on, "deep"), 1e-4)
     assert two.observed.muon_weights == 1

@@ -115,6 +115,7 @@ class DataParams(Section):
     )
     cutout: Whole = Field(default=0, description="a side in pixels, or 0")
     test_views: Annotated[Literal[1, 2, 6], Number] = Field(default=1, description="1, 2 or 6")
+    view_share: Share = Field(default=1.0, description="a fraction above 0, up to 1")
 
 
 class ModelParams(Section):

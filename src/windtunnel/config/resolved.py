@@ -74,6 +74,7 @@ class DataConfig(Frozen):
     early_sizes: tuple[int, ...] = ()
     test_views: Literal[1, 2, 6] = 1
     cutout: int = 0
+    view_share: float = 1.0
 
     @property
     def source(self) -> DataSource:

@@ -47,6 +47,7 @@ def data_notices(data: DataParams, config: DataConfig) -> Iterator[str]:
         "data.augment has no shift": ("shift" in config.augment, ("shift_pixels", "padding")),
         "data.augment has no flip": ("flip" in config.augment, ("alternate_flips",)),
         "data.augment has no crop": ("crop" in config.augment, ("crop_area",)),
+        "data.test_views is 1": (config.test_views > 1, ("view_share",)),
         f"{config.name} is not a folder of images": (config.name == "folder", ("resize", "test_share", "split_seed")),
     }
     for reason, (met, keys) in needs.items():

@@ -15,7 +15,7 @@ from windtunnel.kernels import tiles
 from windtunnel.kernels.activation import REFERENCES, Activation, activated
 
 _MOST_TERMS, _MOST_FILTERS, _ROWS = 32, 128, 128
-_SIZES = ("rows", "height", "width", "parts", "high", "wide")
+_SIZES = ("rows", "parts")  # the sides are constants: each value loaded costs a division by them
 
 
 def reference(images: Tensor, layer: nn.Conv2d, activation: Activation) -> Tensor:
@@ -59,10 +59,10 @@ def _geometry(images: Tensor, layer: Any) -> dict[str, int]:
     high, wide = _sides(images, layer)
     return {
         "rows": len(images) * high * wide,
-        "height": images.shape[2],
-        "width": images.shape[3],
-        "high": high,
-        "wide": wide,
+        "HEIGHT": images.shape[2],
+        "WIDTH": images.shape[3],
+        "HIGH": high,
+        "WIDE": wide,
         "SIDE": layer.kernel_size[0],
         "STRIDE": layer.stride[0],
         "PADDING": layer.padding[0],
@@ -75,7 +75,7 @@ def _geometry(images: Tensor, layer: Any) -> dict[str, int]:
 
 def _convolved(images: Tensor, layer: nn.Conv2d, activation: Activation, dtype: torch.dtype) -> Tensor:
     sizes = _geometry(images, layer)
-    output = tiles.empty_images(len(images), layer.out_channels, sizes["high"], sizes["wide"], images, dtype)
+    output = tiles.empty_images(len(images), layer.out_channels, sizes["HIGH"], sizes["WIDE"], images, dtype)
     weight = layer.weight.detach().contiguous(memory_format=torch.channels_last)
     _convolve[(triton.cdiv(sizes["rows"], _ROWS),)](images, weight, layer.bias, output, ACTIVATION=activation, **sizes)
     return output
@@ -107,23 +107,23 @@ def _patches(
     images: tl.tensor,
     row: tl.tensor,
     rows: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    high: tl.tensor,
-    wide: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HIGH: tl.constexpr,
+    WIDE: tl.constexpr,
     SIDE: tl.constexpr,
     STRIDE: tl.constexpr,
     PADDING: tl.constexpr,
     TERMS: tl.constexpr,
 ) -> tl.tensor:
-    term, line = tl.arange(0, TERMS)[None, :], row // wide
-    top, left = line % high * STRIDE - PADDING, row % wide * STRIDE - PADDING
+    term, line = tl.arange(0, TERMS)[None, :], row // WIDE
+    top, left = line % HIGH * STRIDE - PADDING, row % WIDE * STRIDE - PADDING
     y, x = top + term // (3 * SIDE), left + term // 3 % SIDE
     inside = (row < rows) & (term < 3 * SIDE * SIDE)
     if PADDING:
-        inside &= (y >= 0) & (y < height) & (x >= 0) & (x < width)
-    corner = ((line // high * height + top) * width + left) * 3
-    values = tl.load(images + corner + (term // (3 * SIDE) * width * 3 + term % (3 * SIDE)), inside, 0.0)
+        inside &= (y >= 0) & (y < HEIGHT) & (x >= 0) & (x < WIDTH)
+    corner = ((line // HIGH * HEIGHT + top) * WIDTH + left) * 3
+    values = tl.load(images + corner + (term // (3 * SIDE) * WIDTH * 3 + term % (3 * SIDE)), inside, 0.0)
     return tl.where(term == 3 * SIDE * SIDE, 1.0, values.to(tl.float32))
 
 
@@ -134,10 +134,10 @@ def _convolve(
     biases: tl.tensor,
     output: tl.tensor,
     rows: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    high: tl.tensor,
-    wide: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HIGH: tl.constexpr,
+    WIDE: tl.constexpr,
     SIDE: tl.constexpr,
     STRIDE: tl.constexpr,
     PADDING: tl.constexpr,
@@ -152,7 +152,7 @@ def _convolve(
     filters = tl.load(weights + column * (3 * SIDE * SIDE) + term, (term < 3 * SIDE * SIDE) & (column < FILTERS), 0.0)
     if biases is not None:
         filters = tl.where(term == 3 * SIDE * SIDE, tl.load(biases + column, column < FILTERS, 0.0), filters)
-    patches = _patches(images, row, rows, height, width, high, wide, SIDE, STRIDE, PADDING, TERMS)
+    patches = _patches(images, row, rows, HEIGHT, WIDTH, HIGH, WIDE, SIDE, STRIDE, PADDING, TERMS)
     z = tl.dot(patches.to(output.dtype.element_ty), filters.to(output.dtype.element_ty))
     tl.store(output + row * FILTERS + column, activated(z, ACTIVATION), (row < rows) & (column < FILTERS))
 
@@ -164,10 +164,10 @@ def _correlate(
     sums: tl.tensor,
     parts: tl.tensor,
     rows: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    high: tl.tensor,
-    wide: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HIGH: tl.constexpr,
+    WIDE: tl.constexpr,
     SIDE: tl.constexpr,
     STRIDE: tl.constexpr,
     PADDING: tl.constexpr,
@@ -182,6 +182,6 @@ def _correlate(
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), parts):
         row = tile * ROWS + tl.arange(0, ROWS)[:, None]
         gradient = tl.load(arriving + row * FILTERS + column[None, :], (row < rows) & (column[None, :] < FILTERS), 0.0)
-        patches = _patches(images, row, rows, height, width, high, wide, SIDE, STRIDE, PADDING, TERMS)
+        patches = _patches(images, row, rows, HEIGHT, WIDTH, HIGH, WIDE, SIDE, STRIDE, PADDING, TERMS)
         total = tl.dot(tl.trans(gradient), patches.to(gradient.dtype), total)
     tl.store(sums + (tl.program_id(0) * COLUMNS + column[:, None]) * TERMS + tl.arange(0, TERMS)[None, :], total)

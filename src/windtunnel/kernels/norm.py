@@ -11,8 +11,9 @@ from triton import cdiv
 from windtunnel.kernels import norm_backward, norm_forward, tiles
 from windtunnel.kernels.activation import REFERENCES, Activation
 
-_ROWS, _SUMMED_ROWS, _POOLED_ROWS = 64, 32, 32
-_MOST_PARTS, _PARTS_PER_MULTIPROCESSOR = 1024, 4
+_ROWS, _POOLED_ROWS, _MOST_PARTS = 64, 32, 1024
+# A tile's rows, and the programs for each multiprocessor: enough loads in flight, in the registers that there are.
+_MOMENTS, _POOLED_MOMENTS, _GRADIENTS = (128, 6), (32, 6), (32, 5)
 
 
 def reference(
@@ -58,10 +59,10 @@ def _rows(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.contiguous(memory_format=torch.channels_last)
 
 
-def _partial_sums(like: Tensor, tile_rows: int) -> tuple[Tensor, int]:
+def _partial_sums(like: Tensor, tile_rows: int, programs: int) -> tuple[Tensor, int]:
     """As many parts as fill the card."""
     channels = like.shape[1]
-    filling = cdiv(_PARTS_PER_MULTIPROCESSOR * tiles.multiprocessors(like.device), tiles.across(channels))
+    filling = cdiv(programs * tiles.multiprocessors(like.device), tiles.across(channels))
     parts = min(filling, cdiv(like.numel() // channels, tile_rows), _MOST_PARTS)
     return like.new_empty((2, channels, parts), dtype=torch.float32), parts
 
@@ -86,8 +87,8 @@ class _Norm(torch.autograd.Function):
         )
         mean, variance = running = layer.running_mean, layer.running_var
         if layer.training or pool:
-            step = _POOLED_ROWS if pool else _ROWS
-            sums, parts = _partial_sums(output, step)
+            step, programs = _POOLED_MOMENTS if pool else _MOMENTS
+            sums, parts = _partial_sums(output, step, programs)
             norm_forward.sum_moments[(parts * across,)](
                 features, pooled, winners, sums, rows, height=height, width=width, parts=parts, ROWS=step, **sizes
             )
@@ -119,10 +120,10 @@ class _Norm(torch.autograd.Function):
         (count, channels, height, width), eps, activation, added = context.facts
         rows, across, sizes = source.numel() // channels, tiles.across(channels), tiles.grouped(channels)
         inner = torch.empty_like(source) if added or also is not None else None
-        sums, parts = _partial_sums(source, _SUMMED_ROWS)
+        sums, parts = _partial_sums(source, *_GRADIENTS)
         norm_backward.sum_gradients[(parts * across,)](
             *(arriving, also, source, output, residual, inner, sums, *state, eps, rows),
-            **sizes | {"parts": parts, "ROWS": _SUMMED_ROWS, "ACTIVATION": activation},
+            **sizes | {"parts": parts, "ROWS": _GRADIENTS[0], "ACTIVATION": activation},
         )
         of_weight, of_bias = torch.empty_like(state[0]), torch.empty_like(state[0])
         norm_backward.settle_gradients[(channels,)](sums, state[1], of_weight, of_bias, eps, parts, _MOST_PARTS)

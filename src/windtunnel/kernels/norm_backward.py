@@ -5,7 +5,7 @@ import triton.language as tl
 
 from windtunnel.kernels.activation import passed_back
 from windtunnel.kernels.norm_forward import both_totals
-from windtunnel.kernels.tiles import CHANNELS, SIZES, each_channel, own_tile
+from windtunnel.kernels.tiles import CHANNELS, FOLD, SIZES, each_channel, folded, own_tile
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -37,7 +37,7 @@ def sum_gradients(
         each_channel(weights, channel, channels),
         tl.rsqrt(each_channel(variances, channel, channels) + eps),
     )
-    total, products = tl.zeros((ROWS, CHANNELS), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
+    total, products = tl.zeros((FOLD, CHANNELS), tl.float32), tl.zeros((FOLD, CHANNELS), tl.float32)
     tiles = tl.cdiv(rows, ROWS)
     for tile in range(part, tiles, parts):
         row = (tiles - 1 - tile) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -54,8 +54,8 @@ def sum_gradients(
         gradient = tl.where(inside, passed_back(gradient, z, ACTIVATION), 0.0)
         if inner is not None:
             tl.store(inner + at, gradient, inside)
-        total += gradient
-        products += gradient * centred
+        total += folded(gradient)
+        products += folded(gradient * centred)
     tl.store(sums + channel * parts + part, tl.sum(total, 0), channel < channels)
     tl.store(sums + (channels + channel) * parts + part, tl.sum(products, 0), channel < channels)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from windtunnel.kernels.activation import activated
-from windtunnel.kernels.tiles import CHANNELS, SIZES, each_channel, own_tile
+from windtunnel.kernels.tiles import CHANNELS, FOLD, SIZES, each_channel, folded, own_tile
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -28,7 +28,7 @@ def sum_moments(
     channels = groups * GROUP
     part, channel = own_tile(channels)
     origin = each_channel(source, channel, channels)
-    total, squares = tl.zeros((ROWS, CHANNELS), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
+    total, squares = tl.zeros((FOLD, CHANNELS), tl.float32), tl.zeros((FOLD, CHANNELS), tl.float32)
     tiles = tl.cdiv(rows, ROWS)
     for tile in range(part, tiles, parts):
         # From the end, which the layer before has just left in the cache.
@@ -48,8 +48,8 @@ def sum_moments(
             tl.store(pooled + at, value, inside)
             tl.store(winners + at, winner, inside)
         value = tl.where(inside, value - origin, 0.0)
-        total += value
-        squares += value * value
+        total += folded(value)
+        squares += folded(value * value)
     tl.store(sums + channel * parts + part, tl.sum(total, 0), channel < channels)
     tl.store(sums + (channels + channel) * parts + part, tl.sum(squares, 0), channel < channels)
 

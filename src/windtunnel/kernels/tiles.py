@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 CHANNELS = tl.constexpr(64)  # of a tile: in half precision, one 128-byte line a row
+FOLD = tl.constexpr(16)  # the rows that a program's 128 threads load at once
 MOST_ELEMENTS = 2**31 - 2**24  # offsets have 32 bits, and the last tile may reach past the end
 SIZES = ("rows", "groups", "height", "width", "parts")
 
@@ -46,3 +47,9 @@ def own_tile(channels: tl.tensor) -> tl.tensor:
 @triton.jit
 def each_channel(values: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
     return tl.load(values + channel[None, :], channel[None, :] < channels, 0.0).to(tl.float32)
+
+
+@triton.jit
+def folded(tile: tl.tensor) -> tl.tensor:
+    """Adds up the rows that each thread holds, so that a running sum needs few registers and no other thread."""
+    return tl.sum(tl.reshape(tile, (tile.shape[0] // FOLD, FOLD, CHANNELS)), 0)

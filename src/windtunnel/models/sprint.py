@@ -30,7 +30,8 @@ class Sprint(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.blocks(self.patches(images))
-        return self.head(features.amax((2, 3))) * _SCORE_SCALE
+        # In this order a channels_last tensor is not copied, and max() has a far cheaper gradient than amax().
+        return self.head(features.permute(0, 2, 3, 1).flatten(1, 2).max(1).values) * _SCORE_SCALE
 
 
 class _Residual(nn.Module):

@@ -1,10 +1,11 @@
 """Scoring the model on every evaluation image exactly once, whatever the number of ranks."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from windtunnel.config.outcome import AmpDiagnostics
@@ -14,7 +15,9 @@ from windtunnel.data.order import Passes
 from windtunnel.training.objective import Objective
 from windtunnel.training.precision import finite, quantisation_error, watching_dtypes, without_autotuning
 from windtunnel.training.ranks import Ranks
-from windtunnel.training.views import further_views
+from windtunnel.training.views import ONE_VIEW, Views, doubtful, further_views
+
+Scored = tuple[torch.Tensor, torch.Tensor]  # scores, with their labels
 
 
 class Scores(NamedTuple):
@@ -44,19 +47,15 @@ class Evaluation:
         self.objective, self.feed, self.passes = objective, feed, passes
         self.classes, self.ranks = classes, ranks
 
-    def __call__(self, mixed: bool, views: int = 1, alive: Callable[[], None] = lambda: None) -> Scores:
+    def __call__(self, mixed: bool, views: Views = ONE_VIEW, alive: Callable[[], None] = lambda: None) -> Scores:
         # Each rank has its own BatchNorm statistics. The first rank's are saved, so they are the ones scored.
         self.ranks.copy_from_first(self.objective.buffers())
-        self.feed.start(self.passes)
-        results = []
-        told = time.monotonic()
         with evaluating(self.objective):
-            for size in self.passes.sizes:
-                if time.monotonic() - told > 1:
-                    told = time.monotonic()
-                    alive()
-                images, labels = self.feed.next(size)
-                results.append((*self.objective.judge(self._mean(images, mixed, views), labels), labels))
+            batches = self._batches(self.passes, alive)
+            scored: Iterable[Scored] = ((self.objective.scores(images, mixed), labels) for images, labels in batches)
+            if views.number > 1:
+                scored = [self._seen_again(scored, mixed, views, alive)]
+            results = [(*self.objective.judge(scores, labels), labels) for scores, labels in scored]
         losses, predicted, actual = zip(*results, strict=True)
         return self._score(torch.stack(losses).double().sum(), torch.cat(predicted), torch.cat(actual))
 
@@ -81,11 +80,29 @@ class Evaluation:
             loss_ratio=finite((full / mixed).item()),
         )
 
-    def _mean(self, images: torch.Tensor, mixed: bool, views: int) -> torch.Tensor:
-        total, weights = self.objective.scores(images, mixed).float(), 1.0
-        for view, weight in further_views(images, views):
-            total, weights = total + weight * self.objective.scores(view, mixed), weights + weight
-        return total / weights if views > 1 else total
+    def _batches(self, passes: Passes, alive: Callable[[], None]) -> Iterator[Batch]:
+        self.feed.start(passes)
+        told = time.monotonic()
+        for size in passes.sizes:
+            if time.monotonic() - told > 1:
+                told = time.monotonic()
+                alive()
+            yield self.feed.next(size)
+
+    def _seen_again(self, scored: Iterable[Scored], mixed: bool, views: Views, alive: Callable[[], None]) -> Scored:
+        scores, labels = map(torch.cat, zip(*scored, strict=True))
+        scores, size = scores.float(), self.passes.sizes[0]
+        chosen = doubtful(scores, labels != IGNORED, views.share, self.ranks)
+        if not (count := -(-len(chosen) // size)):
+            return scores, labels
+        rows = self.passes.rows[np.resize(chosen.cpu().numpy(), count * size)]  # full passes, which cuDNN knows
+        further = []
+        for images, _ in self._batches(Passes(rows, (size,) * count), alive):
+            each = further_views(images, views.number)
+            weighted = [weight * self.objective.scores(view, mixed).float() for view, weight in each]
+            further.append(torch.stack(weighted).sum(0))
+        scores[chosen] = (scores[chosen] + torch.cat(further)[: len(chosen)]) / views.total_weight
+        return scores, labels
 
     def _first_batch(self) -> Batch:
         size = self.passes.sizes[0]

@@ -19,6 +19,7 @@ from windtunnel.training.keeper import Keeper
 from windtunnel.training.observe import observe
 from windtunnel.training.precision import finite
 from windtunnel.training.trainer import Trainer
+from windtunnel.training.views import Views
 
 
 def train(trainer: Trainer, keeper: Keeper, weights: Path) -> Outcome:
@@ -106,7 +107,7 @@ def run_epoch(trainer: Trainer, number: int, keeper: Keeper) -> tuple[Epoch, Sco
 
 def _evaluate(trainer: Trainer, last: bool, keeper: Keeper) -> Scores:
     """The last plain score is taken in float32, so that the saved weights give it in plain PyTorch."""
-    average, views = trainer.update.average, trainer.config.data.test_views
+    average, views = trainer.update.average, Views(trainer.config.data.test_views, trainer.config.data.view_share)
     evaluate = partial(trainer.evaluate, alive=lambda: keeper.tell(Event()))
     if not last:
         with nullcontext() if average is None else average.in_model():
@@ -114,7 +115,9 @@ def _evaluate(trainer: Trainer, last: bool, keeper: Keeper) -> Scores:
     if average is not None:
         average.put_in_model()
     plain = evaluate(mixed=False)
-    return plain if views == 1 else evaluate(mixed=True, views=views)._replace(single_view_accuracy=plain.accuracy)
+    return (
+        plain if views.number == 1 else evaluate(mixed=True, views=views)._replace(single_view_accuracy=plain.accuracy)
+    )
 
 
 def _passes_left(trainer: Trainer, number: int, steps_done: int) -> Passes:

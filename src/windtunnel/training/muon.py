@@ -1,6 +1,9 @@
 """optim.name=muon: orthogonalised steps for the hidden layers' weights, and SGD for the rest."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +13,7 @@ from windtunnel.config.resolved import OptimConfig
 
 # Of x, x^3 and x^5, from Jordan et al. (2024). The polynomial lifts small singular values quickly, to near 1.
 _POLYNOMIAL, ITERATIONS = (3.4445, -4.7750, 2.0315), 3
+STREAMS = 4
 
 
 def hidden_weights(model: nn.Module, classes: int) -> list[nn.Parameter]:
@@ -66,6 +70,7 @@ class Muon(torch.optim.Optimizer):
         self.alike: dict[torch.Size, list[nn.Parameter]] = defaultdict(list)
         for weight in hidden:
             self.alike[weight.shape].append(weight)
+        self._streams = [torch.cuda.Stream() for _ in range(STREAMS if fused and weights[0].is_cuda else 0)]
         for weight in weights:
             self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
@@ -74,9 +79,9 @@ class Muon(torch.optim.Optimizer):
         config, lr = self.config, self.param_groups[0]["lr"]
         # GradScaler sets these two for the length of a fused step.
         scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        for weights in self.alike.values():
-            if used := [weight for weight in weights if weight.grad is not None]:
-                self._turn(used, lr * (config.muon_lr / config.lr), scale, overflowed)
+        groups = ([weight for weight in weights if weight.grad is not None] for weights in self.alike.values())
+        muon_lr = lr * (config.muon_lr / config.lr)
+        _side_by_side([partial(self._turn, used, muon_lr, scale, overflowed) for used in groups if used], self._streams)
         if used := [weight for weight in self.rest if weight.grad is not None]:
             sgd(
                 [*used],
@@ -100,13 +105,28 @@ class Muon(torch.optim.Optimizer):
         momentum = self.config.muon_momentum
         buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        before, velocity, gradient = (torch.stack([*each]).flatten(2) for each in (weights, buffers, gradients))
+        # The order of a matrix's columns does not matter, so they are taken as they lie in memory.
+        axes = [0, *sorted(range(1, weights[0].dim()), key=weights[0].stride, reverse=True)]
+        lists = [[tensor.permute(axes) for tensor in each] for each in (weights, buffers, gradients)]
+        before, velocity, gradient = (torch.stack(each).flatten(2) for each in lists)
         if scale is not None:
             gradient /= scale
-        faster = gradient + momentum * velocity
-        norms = _norms(before)
-        after = before - orthogonalised(gradient + momentum * faster) * (norms * lr / before.shape[1] ** 0.5)
+        faster = gradient.add(velocity, alpha=momentum)
+        norms, direction = _norms(before), orthogonalised(gradient.add(faster, alpha=momentum))
+        after = before.addcmul(direction, norms * lr, value=-(before.shape[1] ** -0.5))
         after *= norms / _norms(after)
-        for targets, old, new in ((weights, before, after), (buffers, velocity, faster)):
+        for targets, old, new in ((lists[0], before, after), (lists[1], velocity, faster)):
             kept = new if overflowed is None else torch.where(overflowed.bool(), old, new)
-            torch._foreach_copy_([*targets], kept.unflatten(2, weights[0].shape[1:]).unbind())
+            torch._foreach_copy_(targets, kept.unflatten(2, targets[0].shape[1:]).unbind())
+
+
+def _side_by_side(jobs: list[Callable[[], None]], streams: list[torch.cuda.Stream]) -> None:
+    """Each job is dozens of kernels too small to fill a card."""
+    used = streams[: len(jobs)]
+    for stream in used:
+        stream.wait_stream(torch.cuda.current_stream())
+    for number, job in enumerate(jobs):
+        with torch.cuda.stream(used[number % len(used)]) if used else nullcontext():
+            job()
+    for stream in used:
+        torch.cuda.current_stream().wait_stream(stream)

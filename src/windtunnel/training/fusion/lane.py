@@ -4,7 +4,6 @@ No layer waits for a weight's gradient, so that is computed on a second stream: 
 before it moves memory. The weights are cast to half precision all at once.
 """
 
-from collections import deque
 from typing import Any
 
 import torch
@@ -12,8 +11,6 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from windtunnel.training.fusion.tracing import unhooked
-
-LAG, EARLY, SIDE = 1, False, True
 
 
 class Lane:
@@ -23,7 +20,7 @@ class Lane:
         self.dtype, self._stream = dtype, torch.cuda.Stream()
         layers = [layer for layer in model.modules() if type(layer) is nn.Conv2d and _ordinary(layer)]
         self._halves = {layer: torch.empty_like(layer.weight, dtype=dtype) for layer in layers}
-        self._running: deque[tuple[torch.cuda.Event, tuple[Tensor, ...]]] = deque()
+        self._in_use: tuple[Tensor, ...] = ()  # held, or the allocator would give their memory to the next layer
         self._gradients: list[tuple[Tensor, Tensor]] = []
 
     def admits(self, layer: nn.Conv2d) -> bool:
@@ -40,7 +37,7 @@ class Lane:
 
     def finish(self) -> None:
         """After a backward pass."""
-        self._wait(0)
+        self._wait()
         for weight, gradient in self._gradients:
             weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
         self._gradients.clear()
@@ -53,23 +50,19 @@ class Lane:
                 of
             ]
 
-        self._wait(LAG - 1)
-        stream = self._stream if SIDE else torch.cuda.current_stream()
-        if EARLY:
-            stream.wait_stream(torch.cuda.current_stream())
+        self._wait()
         leaving = gradient(0) if wanted[0] else None
         if wanted[1]:
-            if not EARLY:
-                stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
                 self._gradients.append((layer.weight, torch.empty_like(layer.weight).copy_(gradient(1))))
-            # Held until the wait, or the allocator would give their memory to the next layer.
-            self._running.append((stream.record_event(), (arriving, features)))
+            self._in_use = arriving, features
         return leaving
 
-    def _wait(self, left: int) -> None:
-        while len(self._running) > left:
-            torch.cuda.current_stream().wait_event(self._running.popleft()[0])
+    def _wait(self) -> None:
+        if self._in_use:
+            torch.cuda.current_stream().wait_stream(self._stream)
+        self._in_use = ()
 
 
 def _ordinary(layer: nn.Conv2d) -> bool:
