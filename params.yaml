@@ -43,6 +43,7 @@ train:
   pin_memory: auto        # true, false: pinned batches and asynchronous copies, when data_on_device is false
   num_workers: auto       # 0 or more loader processes, when data_on_device is false
   data_on_device: auto    # true, false: keep and augment the data on the GPU
+  gpu_decode: auto        # true, false: decode, resize and augment streamed JPEGs on the GPU
   channels_last: auto     # true, false: the memory layout that tensor cores prefer
   cudnn_benchmark: auto   # true, false: let cuDNN time its kernels during set-up
   fused_optimizer: auto   # true, false: one kernel for the whole update

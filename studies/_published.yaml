@@ -31,6 +31,7 @@ base:
     amp: off
     pin_memory: false
     data_on_device: false
+    gpu_decode: false
     channels_last: false
     cudnn_benchmark: false
     fused_optimizer: false

@@ -6,6 +6,7 @@ base:
   train.batch_scope: process
   train.num_workers: 4
   train.data_on_device: false
+  train.gpu_decode: false
   train.channels_last: false
   train.cudnn_benchmark: auto
   train.fused_optimizer: false

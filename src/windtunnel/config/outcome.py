@@ -72,6 +72,7 @@ class Observed(Frozen):
     offloaded_bytes: int = 0  # of activations, moved to the host in one pass
     muon_weights: int = 0  # tensors that took orthogonalised steps
     fused_layers: int = 0  # the model's layers that a Triton kernel stood in for
+    gpu_decoded_images: int = 0  # training images, over all epochs
 
 
 class Kernel(Frozen):

@@ -144,6 +144,7 @@ class TrainParams(Section):
         default="auto", description="a whole number from 0 to 256, or auto"
     )
     data_on_device: Switch = "auto"
+    gpu_decode: Switch = "auto"
     channels_last: Switch = "auto"
     cudnn_benchmark: Switch = "auto"
     fused_optimizer: Switch = "auto"

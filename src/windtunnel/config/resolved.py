@@ -113,6 +113,11 @@ class TrainConfig(Frozen):
     activations: Activations
     deterministic: bool
     fused_kernels: bool = False
+    gpu_decode: bool = False
+
+    @property
+    def has_own_kernels(self) -> bool:
+        return self.fused_kernels or self.gpu_decode
 
 
 class OptimConfig(Frozen):

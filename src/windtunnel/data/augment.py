@@ -63,7 +63,9 @@ class BatchMaker:
         self.mirrored = torch.from_numpy(mirrored).to(self.device) if reflect else None
 
     def __call__(self, rows: Tensor) -> Batch:
-        pixels = self._pixels(rows[:, INDEX])
+        return self.of_pixels(self._pixels(rows[:, INDEX]), rows)
+
+    def of_pixels(self, pixels: Tensor, rows: Tensor) -> Batch:
         if self.shift:
             pixels = self._shifted(pixels, rows)
         if self.flip:

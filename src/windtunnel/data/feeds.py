@@ -4,7 +4,7 @@ import ctypes
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -48,16 +48,19 @@ class DeviceFeed:
         return self.make(rows)
 
 
-class _Batches(Dataset[Batch | WindtunnelError]):
-    def __init__(self, make: BatchMaker) -> None:
+Load = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]  # from a pass's rows to what a worker sends
+
+
+class _Batches(Dataset[tuple[torch.Tensor, ...] | WindtunnelError]):
+    def __init__(self, make: Load) -> None:
         self.make, self._made = make, 0
 
-    def __getitem__(self, index: np.ndarray) -> Batch | WindtunnelError:
+    def __getitem__(self, index: np.ndarray) -> tuple[torch.Tensor, ...] | WindtunnelError:
         try:
             batch = self.make(torch.from_numpy(index))
         except WindtunnelError as error:
             return error  # raised here, the loader would bury its message in a traceback
-        self._made += batch.images.nbytes
+        self._made += sum(part.nbytes for part in batch)
         if self._made >= _TRIM_BYTES and _malloc_trim and get_worker_info():
             _malloc_trim(0)  # glibc's heap can fragment to 80 times a batch. Doing this for each one would be slow
             self._made = 0
@@ -69,12 +72,12 @@ class HostFeed:
 
     capturable = False
 
-    def __init__(self, make: BatchMaker, device: torch.device, workers: int, pin: bool) -> None:
+    def __init__(self, make: Load, device: torch.device, workers: int, pin: bool) -> None:
         self.device, self.pin = device, pin and device.type == "cuda"
-        self.batches = self.pinned = 0
+        self.clear_counts()
         self.waited = 0.0
         self._queue: list[np.ndarray] = []
-        self._coming: Iterator[Batch | WindtunnelError] = iter(())
+        self._coming: Iterator[Any] = iter(())
         warnings.filterwarnings("ignore", "This DataLoader will create")  # the plan has said so
         self.loader = DataLoader(
             _Batches(make),
@@ -93,13 +96,23 @@ class HostFeed:
 
     def next(self, size: int) -> Batch:
         began = time.perf_counter()
-        batch = next(self._coming)
-        if isinstance(batch, WindtunnelError):
-            raise batch
+        batch = self._take()
         self.waited += time.perf_counter() - began
-        self.batches += 1
-        self.pinned += self.device.type == "cuda" and batch.images.is_pinned()
+        self._count(batch.images)
         return Batch(*(part.to(self.device, non_blocking=self.pin) for part in batch))
+
+    def clear_counts(self) -> None:
+        self.batches = self.pinned = 0
+        self.decoded = 0  # images, on the device
+
+    def _take(self) -> Any:
+        if isinstance(sent := next(self._coming), WindtunnelError):
+            raise sent
+        return sent
+
+    def _count(self, sent: torch.Tensor) -> None:
+        self.batches += 1
+        self.pinned += self.device.type == "cuda" and sent.is_pinned()
 
 
 class FixedFeed:

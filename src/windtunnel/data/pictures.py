@@ -19,6 +19,7 @@ MOST_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")  # not EPS, which runs a program
 # By EXIF orientation, from 2 up.
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+Box = tuple[int, int, int, int]  # left, top, width, height
 
 
 class Unreadable(ValueError):
@@ -29,6 +30,20 @@ def read_picture(file: Path | BinaryIO, size: int, resize: Literal["crop", "squa
     """RGB pixels of shape (size, size, 3): what evaluation sees before normalisation."""
     with opened(file) as image:
         return np.array(_square(as_shown(image, 2 * size), size, resize))
+
+
+def plain_jpeg_size(file: BinaryIO, size: int) -> tuple[int, int] | None:
+    """Of a baseline colour JPEG that `read_picture` would only decode and make square. None for any other file."""
+    with opened(file) as image:
+        if image.format != "JPEG" or image.mode != "RGB" or image.info.get("progressive") or _turn(image):
+            return None
+        profile, (brightness, *colours) = image.info.get("icc_profile"), getattr(image, "layer", ())
+        # Other sampling is rare, and other names for the planes, or Adobe's mark, can mean that they hold RGB.
+        usual = brightness[:3] in ((1, 1, 1), (1, 2, 1), (1, 2, 2)) and all(plane[1:3] == (1, 1) for plane in colours)
+        if not usual or image.info.get("adobe_transform") == 0 or (profile and _transform(profile, "RGB")):
+            return None
+        # A large one is quicker read at a fraction of its size, and a batch of them would fill a GPU.
+        return image.size if min(image.size) < 4 * size and image.width * image.height <= 32 * size**2 else None
 
 
 @contextmanager
@@ -60,7 +75,8 @@ def as_shown(image: Image.Image, least: int) -> Image.Image:
     """Upright, in eight bits of sRGB, over white where transparent. A JPEG may shrink, to no side below `least`."""
     image.draft(None, (least, least))
     image.load()
-    image = _upright(image)
+    if turn := _turn(image):
+        image = image.transpose(Image.Transpose[turn])
     profile = image.info.get("icc_profile")
     if image.mode == "F" or image.mode.startswith("I"):
         image = _eight_bits(image)
@@ -72,12 +88,11 @@ def as_shown(image: Image.Image, least: int) -> Image.Image:
     return page
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Not `exif_transpose`, which writes the metadata anew and fails on flaws in it that viewers ignore."""
-    turn = None
+def _turn(image: Image.Image) -> str | None:
+    """Not by `exif_transpose`, which writes the metadata anew and fails on flaws in it that viewers ignore."""
     with suppress(Exception):
-        turn = dict(enumerate(_TURNS, 2)).get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image.transpose(Image.Transpose[turn]) if turn else image
+        return dict(enumerate(_TURNS, 2)).get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
@@ -112,16 +127,22 @@ def _transform(profile: bytes, mode: str) -> Any:
     return None
 
 
-def _square(image: Image.Image, size: int, resize: str) -> Image.Image:
-    width, height = image.size
-    smooth = Image.Resampling.BILINEAR
+def square_boxes(width: int, height: int, size: int, resize: str) -> tuple[Box, Box]:
+    """The part of the image that is read, and the part of the square that it fills."""
+    image, square = (0, 0, width, height), (0, 0, size, size)
     if resize == "squash":
-        return image.resize((size, size), smooth)
+        return image, square
     if resize == "crop":
         side = min(width, height)
-        left, top = (width - side) // 2, (height - side) // 2
-        return image.crop((left, top, left + side, top + side)).resize((size, size), smooth)
+        return ((width - side) // 2, (height - side) // 2, side, side), square
     wide, high = (max(1, round(side * size / max(width, height))) for side in (width, height))
+    return image, ((size - wide) // 2, (size - high) // 2, wide, high)
+
+
+def _square(image: Image.Image, size: int, resize: str) -> Image.Image:
+    (left, top, width, height), filled = square_boxes(*image.size, size, resize)
+    if (width, height) != image.size:
+        image = image.crop((left, top, left + width, top + height))
     page = Image.new("RGB", (size, size))
-    page.paste(image.resize((wide, high), smooth), ((size - wide) // 2, (size - high) // 2))
+    page.paste(image.resize(filled[2:], Image.Resampling.BILINEAR), filled[:2])
     return page

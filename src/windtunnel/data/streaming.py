@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -69,23 +70,27 @@ class Files:
         return len(self.numbers)
 
     def __getitem__(self, which: Any) -> NDArray[np.uint8]:
-        numbers, checksums = self.numbers[which], self.checksums[which]
-        images = np.empty((*np.shape(numbers), *self.shape[1:]), np.uint8)
-        for at in np.ndindex(np.shape(numbers)):
-            images[at] = self._decode(self.root / self.names[numbers[at]], int(checksums[at]))
+        from windtunnel.data.pictures import read_picture
+
+        images = np.empty((*np.shape(self.numbers[which]), *self.shape[1:]), np.uint8)
+        for image, content in zip(images.reshape(-1, *self.shape[1:]), self.contents(which), strict=True):
+            image[:] = read_picture(io.BytesIO(content), self.size, self.resize)
         return images
+
+    def contents(self, which: Any) -> Iterator[bytes]:
+        for number, expected in zip(np.ravel(self.numbers[which]), np.ravel(self.checksums[which]), strict=True):
+            yield _read(self.root / self.names[number], int(expected))
 
     def only(self, chosen: NDArray[np.int64]) -> "Files":
         return replace(self, numbers=self.numbers[chosen], checksums=self.checksums[chosen])
 
-    def _decode(self, file: Path, expected: int) -> NDArray[np.uint8]:
-        from windtunnel.data.pictures import read_picture
 
-        remedy = "Run again to use the folder as it is now."
-        try:
-            content = file.read_bytes() if file.stat().st_size <= MOST_BYTES else b""
-        except OSError as error:
-            raise WindtunnelError(f"{shown(str(file))} can no longer be read: {error.strerror}. {remedy}") from error
-        if checksum(content) != expected:
-            raise WindtunnelError(f"{shown(str(file))} has changed since this run began. {remedy}")
-        return read_picture(io.BytesIO(content), self.size, self.resize)
+def _read(file: Path, expected: int) -> bytes:
+    remedy = "Run again to use the folder as it is now."
+    try:
+        content = file.read_bytes() if file.stat().st_size <= MOST_BYTES else b""
+    except OSError as error:
+        raise WindtunnelError(f"{shown(str(file))} can no longer be read: {error.strerror}. {remedy}") from error
+    if checksum(content) != expected:
+        raise WindtunnelError(f"{shown(str(file))} has changed since this run began. {remedy}")
+    return content

@@ -1,5 +1,6 @@
 """One rank's data: the order that it trains in, and its feeds for training and evaluation."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -13,9 +14,20 @@ from windtunnel.data.stored import Dataset
 from windtunnel.data.streaming import Files
 from windtunnel.data.subset import Split, select
 
+Decoder = Callable[[BatchMaker, int, bool], Feed]  # makes a feed that decodes on the device, given workers and pinning
+
 
 class Supply:
-    def __init__(self, folder: Path, config: Config, seed: int, device: torch.device, rank: int, ranks: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: Config,
+        seed: int,
+        device: torch.device,
+        rank: int,
+        ranks: int,
+        decoder: Decoder | None = None,
+    ) -> None:
         self._config, self._device = config, device
         dataset, data = Dataset.open(folder), config.data
         self.info = dataset.info
@@ -36,16 +48,16 @@ class Supply:
             cutout=data.cutout,
         )
         rows = sum(sum(shape.sizes) for shape in self.order.steps())
-        self.feed = self._feed(training, rows, augmented=True)
+        self.feed = self._feed(training, rows, augmented=True, decoder=decoder)
         # At the training's batch size, so that evaluation does not set the peak memory.
         self.evaluation_passes = evaluation_order(len(evaluation[1]), self.order.batch, ranks, rank)
         self.evaluation_feed = self._feed(evaluation, len(self.evaluation_passes.rows), augmented=False)
 
-    def _feed(self, split: Split, rows: int, augmented: bool) -> Feed:
+    def _feed(self, split: Split, rows: int, augmented: bool, decoder: Decoder | None = None) -> Feed:
         (images, labels), train, data = split, self._config.train, self._config.data
         if isinstance(images, Files) and train.data_on_device:
             raise BadInput("train.data_on_device is true, but the images are streamed. Set it to auto.")
-        home = self._device if train.data_on_device else "cpu"
+        home = self._device if train.data_on_device or decoder else "cpu"
         steps = data.augment if augmented else ()
         make = BatchMaker(
             images if isinstance(images, Files) else torch.from_numpy(images).to(home),
@@ -60,6 +72,8 @@ class Supply:
             crop="crop" in steps,
             cutout=data.cutout if augmented else 0,
         )
+        if decoder:
+            return decoder(make, train.num_workers, train.pin_memory)
         if train.data_on_device:
             return DeviceFeed(make, rows)
         return HostFeed(make, self._device, train.num_workers, train.pin_memory)

@@ -72,6 +72,10 @@ def _switch_refusals(config: Config, setting: Setting) -> Iterator[str]:
         (config.launch.data_parallel > 0, "launch.data_parallel copies the model in Python for each pass"),
         (train.activations != "keep", f"train.activations={train.activations} runs Python in each pass"),
     ]
+    without_triton = [
+        (setting.capability < (8, 0), "it needs an NVIDIA GPU of compute capability 8.0 or later"),
+        (not setting.machine.can_compile, _NO_COMPILER),
+    ]
     obstacles = {
         "cuda_graph": [(not on_gpu, "it needs an NVIDIA GPU, and none can be seen"), *in_python],
         "compile": [
@@ -79,9 +83,9 @@ def _switch_refusals(config: Config, setting: Setting) -> Iterator[str]:
             (not setting.machine.can_compile, _NO_COMPILER),
             (on_gpu and setting.capability < (7, 0), "it needs a GPU of compute capability 7.0 or later"),
         ],
+        "gpu_decode": [*without_triton, (not config.data.stream, "no images are streamed from disk (data.stream)")],
         "fused_kernels": [
-            (setting.capability < (8, 0), "it needs an NVIDIA GPU of compute capability 8.0 or later"),
-            (not setting.machine.can_compile, _NO_COMPILER),
+            *without_triton,
             *in_python,
             (train.compile, "train.compile is true too, and writes kernels of its own"),
             (not train.channels_last, "train.channels_last is off, and the kernels read only that layout"),

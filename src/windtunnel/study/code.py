@@ -14,7 +14,8 @@ _TRAINING_CODE = (
     "kernels/*.py",
     "models/*.py",
     "measure/*.py",
-    *(f"data/{name}.py" for name in ("augment", "feeds", "order", "pictures", "streaming", "subset", "supply")),
+    *(f"data/{name}.py" for name in ("augment", "feeds", "order", "subset", "supply")),
+    *(f"data/{name}.py" for name in ("packets", "pictures", "streaming")),
     *(f"study/{name}.py" for name in ("assemble", "launch", "torchrun")),
     "config/resolved.py",
 )

@@ -6,7 +6,7 @@ from windtunnel.config.resolved import Config
 from windtunnel.measure.peaks import peak_flops
 from windtunnel.study.plan import Variant
 from windtunnel.study.record import Bottleneck, Diagnosis
-from windtunnel.study.resolve import best_amp, best_workers
+from windtunnel.study.resolve import HAS_JPEG_DECODERS, best_amp, best_workers
 from windtunnel.study.verdicts.work import cards
 
 # An overhead is the bottleneck from this share of the step; below it, removing it gains little.
@@ -68,9 +68,12 @@ def _for_feeding(config: Config, variant: Variant, machine: Machine) -> Advice:
     if streamed and workers <= train.num_workers:  # decoding can use more workers than a loader usually does
         workers = min(2 * train.num_workers, machine.cores // processes - 1)
     can_move = not (train.data_on_device or streamed)
+    has_decoders = machine.can_compile and any(gpu.capability in HAS_JPEG_DECODERS for gpu in machine.gpus)
+    can_decode = streamed and has_decoders and not train.gpu_decode
     return {
         "data": {
             "train.data_on_device=true": can_move,
+            "train.gpu_decode=true": can_decode and "train.gpu_decode" not in variant.automatic,
             f"train.num_workers={workers}": workers > train.num_workers,
             "data.stream=auto": streamed and "data.stream" not in variant.automatic,
         },
@@ -88,6 +91,8 @@ def _for_stepping(config: Config, variant: Variant, machine: Machine) -> Advice:
     amp = best_amp(capability, variant.has_batch_norm)
     traceable = not threaded and train.activations == "keep"
     can_compile = traceable and machine.can_compile and (not on_gpu or capability >= (7, 0))
+    fusable = train.cuda_graph and train.channels_last and variant.has_batch_norm and not train.compile
+    can_fuse = can_compile and capability >= (8, 0) and fusable
     larger = f"train.batch_size={2 * train.batch_size}"
     return {
         # DataParallel exchanges everything in each pass, so accumulating saves it nothing.
@@ -102,7 +107,8 @@ def _for_stepping(config: Config, variant: Variant, machine: Machine) -> Advice:
             f"train.amp={amp}": amp != "off" and train.amp not in ("fp16", "bf16"),
             "train.channels_last=auto": not train.channels_last and "train.channels_last" not in variant.automatic,
             "train.activations=keep": train.activations == "recompute",
-            "train.compile=true": can_compile and not variant.config.train.compile,
+            "train.fused_kernels=true": can_fuse and not variant.config.train.fused_kernels,
+            "train.compile=true": can_compile and not (variant.config.train.compile or train.fused_kernels),
             larger: on_gpu,
         },
     }

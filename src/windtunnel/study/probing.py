@@ -64,8 +64,8 @@ class Prober:
 
     def _builds_kernels(self, config: Config) -> bool:
         """They are compiled once for each precision, and kept, so that time would predict nothing."""
-        built = {seen.train.amp for seen in self._seen if seen.train.fused_kernels}
-        return config.train.fused_kernels and config.train.amp not in built
+        built = {_own_kernels(seen) for seen in self._seen}
+        return config.train.has_own_kernels and _own_kernels(config) not in built
 
     def _shortened(self, whole: Variant) -> Changes:
         config = whole.config
@@ -91,6 +91,10 @@ class Prober:
     def _check_time(self) -> None:
         if time.monotonic() > self.deadline:
             raise OutOfTime
+
+
+def _own_kernels(config: Config) -> tuple[object, ...]:
+    return config.train.fused_kernels and config.train.amp, config.train.gpu_decode
 
 
 def predict(probe: Trial, whole: Variant) -> float:

@@ -29,6 +29,7 @@ T = TypeVar("T")
 # Rough figures for whether compiling pays; docs/switches.md says where they come from.
 _SHARE_OF_PEAK, _UNLISTED_PEAK, _COMPILE_GAIN = 0.15, 100e12, 0.15
 _COMPILE_SECONDS, _COMPILE_SECONDS_PER_LAYER = 5.0, 0.35
+HAS_JPEG_DECODERS, _LEAST_DECODED_SIDE = ((8, 0), (9, 0), (10, 0)), 128
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,12 @@ class Setting:
     @property
     def runs_kernels(self) -> bool:
         return self.capability >= (8, 0) and self.machine.can_compile
+
+    @property
+    def decoding_pays(self) -> bool:
+        """Other cards decode on one core of the host, and the loader's workers keep up with small images."""
+        has_decoders = self.capability in HAS_JPEG_DECODERS and self.runs_kernels
+        return has_decoders and self.data.stream and self.shape.size >= _LEAST_DECODED_SIDE
 
     @property
     def data_share_of_card(self) -> float:
@@ -123,6 +130,8 @@ def _train(train: TrainParams, launch: LaunchConfig, setting: Setting) -> TrainC
     chosen = {
         "amp": amp,
         "data_on_device": on_device,
+        # Outside a graph, the decoding thread would take Python's lock from the one that launches kernels.
+        "gpu_decode": _given(train.gpu_decode, graphed and setting.decoding_pays),
         "pin_memory": _given(train.pin_memory, from_host),
         "num_workers": _given(train.num_workers, workers),
         "channels_last": channels_last,

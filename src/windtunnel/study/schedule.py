@@ -79,7 +79,7 @@ def unrehearsed(
     """The first trial to read a kernel from disk or fill a warm compile cache would be the unlucky one."""
     for variant in pending:
         config = variant.config
-        builds_kernels = config.train.fused_kernels and plan.params.repeats != 1
+        builds_kernels = config.train.has_own_kernels and plan.params.repeats != 1
         compared = plan.params.measure.warm_up and (len(plan.variants) > 1 or builds_kernels)
         warm = config.train.compile_cache == "warm"
         loads = config if warm else config.model_dump_json(exclude=_NO_NEW_KERNELS)

@@ -21,6 +21,7 @@ _LEAP = (
     "pin_memory",
     "num_workers",
     "data_on_device",
+    "gpu_decode",
     "channels_last",
     "cudnn_benchmark",
     "fused_optimizer",

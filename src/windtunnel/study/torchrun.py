@@ -114,7 +114,7 @@ def _environment(job: Job, folder: Path, project: Project, neighbours: int) -> d
     warm = config.train.compile_cache == "warm"
     cache = project.state / "cache" / "compiled" if warm else folder / "scratch"
     # Our own kernels are kept as a library's are: they are the same for every model.
-    kernels = project.state / "cache" / "kernels" if config.train.fused_kernels else cache / "triton"
+    kernels = project.state / "cache" / "kernels" if config.train.has_own_kernels else cache / "triton"
     own = {
         "OMP_NUM_THREADS": str(share if config.launch.device == "cpu" else min(share, 4)),
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # lets torchrun count the cards without starting CUDA

@@ -50,4 +50,5 @@ def observe(trainer: Trainer, last: Epoch, after_warm_up: Compilation | None) ->
         offloaded_bytes=objective.offload.bytes if objective.offload else 0,
         muon_weights=len(trainer.update.hidden),
         fused_layers=len(objective.fusion.shared.ran) if objective.fusion else 0,
+        gpu_decoded_images=host.decoded if host else 0,
     )

@@ -15,7 +15,7 @@ from windtunnel.config.resolved import LaunchConfig, ModelConfig
 from windtunnel.data.augment import Batch
 from windtunnel.data.feeds import Feed, HostFeed
 from windtunnel.data.order import StepShape
-from windtunnel.data.supply import Supply
+from windtunnel.data.supply import Decoder, Supply
 from windtunnel.models.build import build_model
 from windtunnel.models.stems import colour_convolution
 from windtunnel.training.evaluation import Evaluation, evaluating
@@ -37,7 +37,8 @@ class Trainer:
         train = self.config.train
         set_backend_flags(train)
         self.cards = cards_of(self.config.launch, ranks)
-        data = Supply(job.dataset, self.config, job.seed, ranks.device, ranks.rank, ranks.processes)
+        decoder = _decoder() if train.gpu_decode else None
+        data = Supply(job.dataset, self.config, job.seed, ranks.device, ranks.rank, ranks.processes, decoder)
         self.info, self.order, self.feed = data.info, data.order, data.feed
         self.shapes = self.order.steps()
         self.passes_in = lru_cache(maxsize=1)(self.order.epoch)
@@ -148,7 +149,7 @@ class Trainer:
         if self.graph is not None:
             self.graph.replays = 0
         if isinstance(self.feed, HostFeed):
-            self.feed.batches = self.feed.pinned = 0
+            self.feed.clear_counts()
 
     def _model(self, located: ModelConfig) -> nn.Module:
         _seed_everything(self.seed, 0)
@@ -169,6 +170,13 @@ def cards_of(launch: LaunchConfig, ranks: Ranks) -> list[torch.device]:
     """The GPUs that this process drives."""
     spread = [torch.device("cuda", number) for number in range(launch.data_parallel)]
     return (spread or [ranks.device]) if ranks.on_gpu else []
+
+
+def _decoder() -> Decoder:
+    with blaming("train.gpu_decode"):
+        from windtunnel.training.decoding import DecodingFeed
+
+    return DecodingFeed
 
 
 def _seed_everything(seed: int, stream: int) -> None:

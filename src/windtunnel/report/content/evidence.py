@@ -46,7 +46,8 @@ def _processes(seen: Observed) -> str:
 
 def _loader(seen: Observed) -> str:
     source = n.counted(seen.num_workers, "worker") if seen.num_workers else "the main process"
-    return f"{source}, {seen.pinned_batches:,} of {seen.host_batches:,} pinned"
+    decoded = f", {n.counted(seen.gpu_decoded_images, 'image')} decoded on the GPU" if seen.gpu_decoded_images else ""
+    return f"{source}, {seen.pinned_batches:,} of {seen.host_batches:,} pinned{decoded}"
 
 
 def _execution(seen: Observed, trial: Trial) -> dict[str, str]:

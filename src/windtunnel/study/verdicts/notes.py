@@ -111,6 +111,8 @@ def _idle_switches(config: Config, observed: Observed) -> Iterator[tuple[str, st
         yield "compile", "nothing was compiled"
     if train.fused_kernels and not observed.fused_layers:
         yield "fused_kernels", "the model has no layer that a kernel can stand in for"
+    if train.gpu_decode and not observed.gpu_decoded_images:
+        yield "gpu_decode", "no image was a JPEG of the kind that the GPU decodes"
     if train.activations == "recompute" and not observed.recomputed_blocks:
         yield "activations", "no block was recomputed"
     if train.activations == "offload" and not observed.offloaded_bytes:
