@@ -1,6 +1,10 @@
 """Stock PyTorch loops to measure against. They share no code with Windtunnel."""
 
+from pathlib import Path
+
 import numpy as np
+import timm
+import timm.optim
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -86,3 +90,40 @@ class StockCeiling:
         for _ in range(self.steps):
             self.graph.replay()
         return self.batch * self.steps
+
+
+class TimmLoop:
+    """ResNet-50 from timm's parts, set as its train.py is for speed: prefetcher, bf16, channels_last and fused SGD."""
+
+    def __init__(self, folder: Path, batch: int, workers: int, compiled: bool) -> None:
+        images = timm.data.create_dataset("", str(folder))
+        self.loader = timm.data.create_loader(
+            images,
+            (3, 224, 224),
+            batch,
+            is_training=True,
+            num_workers=workers,
+            pin_memory=True,
+            color_jitter=0.0,  # with bilinear resizing, its cheapest augmentation and the same as ours
+            interpolation="bilinear",
+        )
+        model = timm.create_model("resnet50", num_classes=len(images.reader.class_to_idx))
+        model = model.cuda().to(memory_format=torch.channels_last)
+        self.model = torch.compile(model) if compiled else model
+        self.optimizer = timm.optim.create_optimizer_v2(model, "sgd", lr=0.01, weight_decay=5e-4, fused=True)
+
+    def epoch(self) -> int:
+        samples = 0
+        for images, labels in self.loader:
+            self.optimizer.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16):
+                scores = self.model(images.contiguous(memory_format=torch.channels_last))
+                loss = functional.cross_entropy(scores, labels)
+            loss.backward()
+            self.optimizer.step()
+            samples += len(labels)
+        return samples
+
+    def load(self) -> int:
+        """No setting of the model or the optimiser can be faster than this."""
+        return sum(len(labels) for _, labels in self.loader)

@@ -2,11 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
+import numpy as np
 import torch
+from torch import nn
 
 from windtunnel.config.load import load_params
 from windtunnel.config.project import Project
@@ -22,7 +24,8 @@ from windtunnel.training.keeper import Keeper
 from windtunnel.training.loop import train_epoch
 from windtunnel.training.ranks import Ranks
 from windtunnel.training.trainer import Trainer
-from windtunnel.training.whitening import some_images, whiten
+
+Work = Callable[[], int]  # trains, and returns the samples
 
 
 def plan_of(overrides: Sequence[str], study: Study | None = SINGLE) -> Plan:
@@ -45,8 +48,8 @@ def train_epochs(trainer: Trainer, count: int = 1) -> int:
     return count * trainer.order.samples
 
 
-def restart(trainer: Trainer, seed: int) -> None:
-    """A warmed-up trainer with new weights, order and optimiser state. Only its kernels and graphs remain."""
+def restart(trainer: Trainer, seed: int) -> nn.Conv2d | None:
+    """Gives a warmed-up trainer new weights, order and optimiser state. Returns the layer that is left to whiten."""
     config, size = trainer.config, trainer.config.data.image_size or trainer.info.size
     trainer.order = replace(trainer.order, seed=seed)
     trainer.passes_in = lru_cache(maxsize=1)(trainer.order.epoch)
@@ -54,17 +57,35 @@ def restart(trainer: Trainer, seed: int) -> None:
     with trainer.ranks.device:
         fresh = build_model(config.model, len(trainer.info.classes), size)
     trainer.model.load_state_dict(fresh.state_dict())
-    if config.model.whiten and (layer := colour_convolution(trainer.model)):
-        whiten(layer, some_images(trainer.feed, trainer.order, size))
     trainer.update.reset()
+    return colour_convolution(trainer.model) if config.model.whiten else None
 
 
-def images_per_second(work: Callable[[], int]) -> float:
+def images_per_second(work: Work) -> float:
     torch.cuda.synchronize()
     began = time.perf_counter()
     samples = work()
     torch.cuda.synchronize()
     return samples / (time.perf_counter() - began)
+
+
+def take_turns(contenders: Mapping[str, Work], rounds: int) -> dict[str, list[float]]:
+    """Each round starts with another one."""
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in np.roll(list(contenders), -number).tolist():
+            rates[name].append(images_per_second(contenders[name]))
+    return rates
+
+
+def print_rates(rates: dict[str, list[float]], targets: dict[str, float]) -> None:
+    """`targets` are by peer. Each ratio is taken within a round."""
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: median (range) of the rounds")
+    for name, own in rates.items():
+        print(f"{name}: {spread(own, ',.0f')} images/s")
+        for peer in () if name in targets else (peer for peer in targets if peer in rates):
+            ratios = np.divide(own, rates[peer]).tolist()
+            print(f"    {spread(ratios, '.3f')} x the {peer}; the target is {targets[peer]}")
 
 
 def spread(values: Sequence[float], form: str) -> str:

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 MOST_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")  # not EPS, which runs a program
@@ -37,7 +38,7 @@ def plain_jpeg_size(file: BinaryIO, size: int) -> tuple[int, int] | None:
     with opened(file) as image:
         if image.format != "JPEG" or image.mode != "RGB" or image.info.get("progressive") or _turn(image):
             return None
-        profile, (brightness, *colours) = image.info.get("icc_profile"), getattr(image, "layer", ())
+        profile, (brightness, *colours) = image.info.get("icc_profile"), cast(JpegImageFile, image).layer
         # Other sampling is rare, and other names for the planes, or Adobe's mark, can mean that they hold RGB.
         usual = brightness[:3] in ((1, 1, 1), (1, 2, 1), (1, 2, 2)) and all(plane[1:3] == (1, 1) for plane in colours)
         if not usual or image.info.get("adobe_transform") == 0 or (profile and _transform(profile, "RGB")):

@@ -1,0 +1,132 @@
+"""A sprint recipe against the script that holds its CIFAR-10 record, which you fetch yourself.
+
+    python benchmarks/records.py sprint94 --peer cifar10-speedrun/cifar10_speedrun.py [-S data.path=...]
+    python benchmarks/records.py sprint96 --peer cifar10-airbench/airbench96_faster.py --runs 10
+
+The two take turns, each in its own process. Both clocks cover whitening, augmentation, training and the evaluation of
+several views. Both leave out compiling, reading the data and drawing the first weights. Cold times run from starting a
+process with empty caches: to the end of the whole `windtunnel run`, and to the peer's first result.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from timing import plan_of, restart, spread, train_epochs, trainer_of
+
+from windtunnel.config.project import Project
+from windtunnel.data.catalog import prepare
+from windtunnel.data.stored import Dataset
+from windtunnel.training.trainer import Trainer
+from windtunnel.training.views import Views
+from windtunnel.training.whitening import some_images, whiten
+
+FIRST_SEED = 100_000  # the recipes were tuned on lower ones
+
+
+class Run(NamedTuple):
+    seconds: float
+    accuracy: float
+    single_view_accuracy: float
+
+
+def sprint(trainer: Trainer, seed: int) -> Run:
+    config = trainer.config
+    layer = restart(trainer, seed)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    if layer is not None:
+        whiten(layer, some_images(trainer.feed, trainer.order, trainer.info.size))
+    train_epochs(trainer, config.train.epochs)
+    if trainer.update.average is not None:
+        trainer.update.average.put_in_model()
+    scores = trainer.evaluate(mixed=True, views=Views(config.data.test_views, config.data.view_share))
+    seconds = time.perf_counter() - began  # the scores are on the host, so the GPU is done
+    return Run(seconds, scores.accuracy, trainer.evaluate(mixed=False).accuracy)
+
+
+def empty_caches(home: Path) -> dict[str, str]:
+    names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+    return os.environ | {name: str(home / name) for name in names}
+
+
+def cold_seconds(settings: Sequence[str], home: Path) -> float:
+    """In a new project, with the import of the data, MLflow and the report."""
+    home.mkdir()
+    once = [word for setting in (*settings, "repeats=1", "measure.profile=false") for word in ("-S", setting)]
+    began = time.perf_counter()
+    command = [sys.executable, "-m", "windtunnel", "run", *once]
+    subprocess.run(command, cwd=home, env=empty_caches(home), stdout=sys.stderr, check=True)
+    return time.perf_counter() - began
+
+
+class Peer:
+    def __init__(self, recipe: str, script: Path, dataset: Dataset, home: Path) -> None:
+        (home / "cifar10").mkdir(parents=True)
+        for split in ("train", "test"):
+            images, labels = (torch.from_numpy(np.array(part)) for part in dataset.split(split))
+            saved = {"images": images, "labels": labels, "classes": list(dataset.info.classes)}
+            torch.save(saved, home / "cifar10" / f"{split}.pt")
+        command = [sys.executable, str(Path(__file__).with_name("record_holder.py")), recipe, str(script.resolve())]
+        began, pipe = time.perf_counter(), subprocess.PIPE
+        self.process = subprocess.Popen(command, cwd=home, env=empty_caches(home), stdin=pipe, stdout=pipe, text=True)
+        self.run()  # in no mean, as it may still compile
+        self.cold_seconds = time.perf_counter() - began
+
+    def run(self) -> Run:
+        assert self.process.stdin and self.process.stdout
+        print(file=self.process.stdin, flush=True)
+        return Run(*json.loads(self.process.stdout.readline() or sys.exit("The peer's script failed, as above.")))
+
+
+def describe(name: str, runs: Sequence[Run]) -> None:
+    seconds, *accuracies = zip(*runs, strict=True)
+    several, single = (f"{statistics.mean(each):.3%} (deviation {np.std(each, ddof=1):.3%})" for each in accuracies)
+    print(f"{name}, {len(runs)} runs: {spread(seconds, '.3f')} s; {several}, and from one view {single}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipe", choices=("sprint94", "sprint96"))
+    parser.add_argument("--peer", type=Path, help="its script; without it, only the recipe runs")
+    parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help="absolute paths")
+    parser.add_argument("--runs", type=int, default=50, help="of the recipe, each with a new seed")
+    parser.add_argument("--peer-runs", type=int, default=10, help="each straight after one of the recipe's first")
+    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    options = parser.parse_args()
+    settings = [f"study={options.recipe}", "data.name=cifar10", *options.overrides]
+    plan = plan_of(settings, None)
+    dataset = prepare(plan.variants[0].config.data.source, Project.here())
+    with tempfile.TemporaryDirectory() as home:
+        print(f"{options.recipe}, cold: {(cold := cold_seconds(settings, Path(home, 'ours'))):.1f} s", flush=True)
+        if peer := options.peer and Peer(options.recipe, options.peer, dataset, Path(home, "peer")):
+            print(f"peer, cold: {peer.cold_seconds:.1f} s; the ratio is {cold / peer.cold_seconds:.3f}", flush=True)
+        trainer = trainer_of(plan)
+        trainer.warm_up()
+        sprint(trainer, 0)
+        ours, theirs = [], []
+        for number in range(options.runs):
+            ours.append(sprint(trainer, options.first_seed + number))
+            theirs += [peer.run()] if peer and number < options.peer_runs else []
+        if peer:
+            peer.process.communicate()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: median (range) of times, mean of accuracies")
+    describe(options.recipe, ours)
+    if theirs:
+        describe("peer", theirs)
+        ratios = [one.seconds / other.seconds for one, other in zip(ours, theirs, strict=False)]
+        print(f"{spread(ratios, '.3f')} x the peer's time; the target is 0.75")
+
+
+if __name__ == "__main__":
+    main()
