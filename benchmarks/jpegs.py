@@ -17,6 +17,8 @@ from peers import TimmLoop
 from PIL import Image
 from timing import Work, plan_of, print_rates, take_turns, train_epochs, trainer_of
 
+from windtunnel.config.project import Project
+from windtunnel.data.catalog import prepare
 from windtunnel.data.feeds import FixedFeed
 from windtunnel.training.trainer import Trainer
 
@@ -66,9 +68,10 @@ def main() -> None:
     print(f"{len(sizes):,} training files of {np.mean(sizes) / 1e3:.0f} kB on average", flush=True)
 
     plan = plan_of([*SETTINGS, f"train.batch_size={BATCH}", f"data.path={options.folder}", *options.overrides])
-    trainer = trainer_of(plan)
+    prepare(plan.variants[0].config.data.source, Project.here())
     if not options.rounds:
         return
+    trainer = trainer_of(plan)
     trainer.warm_up()
     print(trainer.config.train, flush=True)
     timm = TimmLoop(options.folder / "train", BATCH, len(os.sched_getaffinity(0)) - 1, options.compile_timm)

@@ -1,9 +1,48 @@
-extends: sprint94
 question: How fast does the longer sprint recipe reach its accuracy?
+notes:
+  - The recipe follows Keller Jordan's airbench96 and airbench94_muon, which were tuned on CIFAR-10's test set.
+# All that decides the training. The data, and the switches that only change the speed, are params.yaml's.
 base:
-  data: {shift_pixels: 4, cutout: 12, early_sizes: [24, 24, 24, 24, 24, 24, 24, 24, 28, 28, 28, 28, 28, 28, 28, 28]}
-  model: {args: {widths: [128, 384, 512], residual: true, patch_filters: 32, patch_bias: false}}
-  train: {epochs: 30, batch_size: 1000}
-  optim: {muon_lr: 0.12, muon_momentum: 0.655, lr: 50, warmup_epochs: 1, label_smoothing: 0.2}
+  data:
+    image_size: 32
+    augment: [shift, flip]
+    shift_pixels: 4
+    padding: reflect
+    alternate_flips: true
+    early_sizes: [24, 24, 24, 24, 24, 24, 24, 24, 28, 28, 28, 28, 28, 28, 28, 28]
+    cutout: 12
+    test_views: 6
+    view_share: 0.25
+    mean: auto
+    std: auto
+  model:
+    name: sprint
+    args: {widths: [128, 384, 512], residual: true, patch_filters: 32, patch_bias: false}
+    whiten: true
+    pretrained: false
+    weights: null
+    stem: original
+    dropout: null
+    freeze: false
+  train:
+    epochs: 30
+    batch_size: 1000
+    batch_scope: process
+    accumulation: 1
+    amp: bf16
+  optim:
+    name: muon
+    muon_lr: 0.12
+    muon_momentum: 0.655
+    lr: 50 # of the offsets and the head, whose scores the model scales down
+    momentum: 0.85
+    nesterov: true
+    weight_decay: 3.8e-5
+    schedule: linear
+    warmup_epochs: 1
+    label_smoothing: 0.2
+    clip: null
+    average: null
+  launch: {processes: 1, nodes: 1, data_parallel: 0}
 variants:
   sprint96: {}

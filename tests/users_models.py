@@ -185,3 +185,39 @@ def not_a_module(num_classes):
 
 def broken(num_classes):
     return 1 / 0
+
+
+class OwnNorm(nn.BatchNorm2d):
+    pass
+
+
+def own_norm(classes):
+    return nn.Sequential(OwnNorm(3), nn.Flatten(), nn.Linear(192, classes))
+
+
+class Caching(nn.Linear):
+    """As some transformers do with their attention biases."""
+
+    cached = None
+
+    def train(self, mode=True):
+        self.cached = None if mode else self.cached
+        return super().train(mode)
+
+    def forward(self, features):
+        if not self.training and self.cached is None:
+            self.cached = self.weight.clone()
+        return features @ (self.weight if self.training else self.cached).T
+
+
+def caching(classes):
+    return nn.Sequential(nn.Flatten(), Caching(192, classes, bias=False))
+
+
+class Reporting(nn.Linear):
+    def forward(self, features):
+        return super().forward(features if self.training else features + 0 * features.max().item())
+
+
+def reporting(classes):
+    return nn.Sequential(nn.Flatten(), Reporting(192, classes))

@@ -3,6 +3,7 @@ from itertools import pairwise
 
 import pytest
 from builders import make_machine
+from data.albums import album
 from harness import MODELS
 
 from windtunnel.cli.pipeline import wanted_data
@@ -25,9 +26,9 @@ def test_the_default_study_on_a_gpu(plan_for):
     assert (plan.reference, plan.own, plan.notices) == ("tutorial", "tuned", ())
     assert {key for key, value in tutorial.items() if value is True} == {"cudnn_benchmark"}
     assert (tutorial["amp"], tutorial["num_workers"]) == ("off", 4)
-    assert classic == tutorial | {"amp": "fp16", "pin_memory": True}
+    assert classic == tutorial | {"amp": "bf16", "pin_memory": True}
     on = ("data_on_device", "channels_last", "fused_optimizer", "cuda_graph", "fused_kernels")
-    assert tuned == tutorial | {"amp": "fp16", "num_workers": 0} | dict.fromkeys(on, True)
+    assert tuned == tutorial | {"amp": "bf16", "num_workers": 0} | dict.fromkeys(on, True)
     own = plan.variant("tuned")
     assert (own.config.data.name, own.config.model.name, own.config.optim.lr, own.steps) == (
         "cifar10",
@@ -60,11 +61,52 @@ def test_auto_never_picks_an_emulated_precision(plan_for, capability, amp):
     assert single(plan_for, *PLAIN, machine=make_machine(capability)).config.train.amp == amp
 
 
-def test_auto_compiles_only_long_runs_and_only_with_a_compiler(plan_for):
-    assert [single(plan_for, f"train.epochs={n}").config.train.compile for n in (10, 40, 300)] == [False, False, True]
-    assert not single(
-        plan_for, "train.epochs=300", machine=make_machine((9, 0), can_compile=False)
-    ).config.train.compile
+def test_auto_compiles_only_long_runs_without_the_kernels_and_only_with_a_compiler(plan_for):
+    def compiles(*overrides, machine=H100):
+        return single(plan_for, *overrides, machine=machine).config.train.compile
+
+    assert [compiles(f"train.epochs={n}", "train.fused_kernels=false") for n in (10, 40, 300)] == [False, False, True]
+    assert not compiles("train.epochs=300")
+    assert not compiles("train.epochs=300", machine=make_machine((9, 0), can_compile=False))
+
+
+@pytest.mark.parametrize(
+    ("machine", "overrides", "fused", "amp"),
+    [
+        (make_machine((8, 6)), [], True, "bf16"),
+        (make_machine((7, 5)), [], False, "fp16"),
+        (make_machine((9, 0), can_compile=False), [], False, "fp16"),
+        (H100, ["train.cuda_graph=false"], False, "bf16"),
+        (H100, ["train.compile=true"], False, "bf16"),
+        (H100, ["train.channels_last=false"], False, "bf16"),
+        (H100, ["train.activations=recompute"], False, "bf16"),
+        (H100, ["train.amp=tf32"], False, "tf32"),
+        (H100, PLAIN, False, "bf16"),
+        (H100, ["data.name=digits", f"model.name={MODELS}:own_norm"], False, "fp16"),
+    ],
+)
+def test_auto_fuses_where_the_kernels_gain_and_no_switch_moves_the_precision(plan_for, machine, overrides, fused, amp):
+    train = single(plan_for, *overrides, machine=machine).config.train
+    assert (train.fused_kernels, train.amp) == (fused, amp)
+
+
+def test_auto_decodes_large_streamed_images_on_cards_that_have_decoders(plan_for, project):
+    album(project.folder / "pets", "cat", "dog", count=5, size=(136, 130))
+
+    def decodes(*overrides, machine=H100):
+        streamed = ("data.path=pets", "data.stream=true", "model.name=tiny")
+        return single(plan_for, *streamed, *overrides, machine=machine).config.train.gpu_decode
+
+    assert decodes()
+    assert not any(map(decodes, ("data.stream=false", "data.image_size=64", "train.cuda_graph=false")))
+    assert not decodes(machine=make_machine((8, 6)))
+    assert decodes("train.gpu_decode=true", machine=make_machine((8, 6)))
+
+
+@pytest.mark.parametrize("recipe", ["sprint94", "sprint96"])
+def test_a_recipe_plans_as_one_variant_on_the_fast_path(plan_for, recipe):
+    (variant,) = plan_for(f"study={recipe}", machine=FOUR).variants
+    assert (variant.name, variant.config.launch.processes, variant.config.train.fused_kernels) == (recipe, 1, True)
 
 
 def test_data_that_would_crowd_the_card_stays_on_the_host(plan_for):
@@ -76,7 +118,7 @@ def test_data_that_would_crowd_the_card_stays_on_the_host(plan_for):
     ("override", "touched"),
     [
         ("train.batch_size=256", {"tuned"}),
-        ("train.amp=bf16", {"classic", "tuned"}),
+        ("train.amp=fp16", {"classic", "tuned"}),
         ("train.accumulation=2", {"classic", "tuned"}),
         ("train.pin_memory=false", {"classic"}),
         ("train.pin_memory=true", {"tuned"}),
@@ -105,6 +147,12 @@ def test_seed_data_and_machine_are_in_the_key(plan_for):
         (make_machine(), ["train.cuda_graph=true"], "needs an NVIDIA GPU"),
         (make_machine(can_compile=False), ["train.compile=true"], "gcc"),
         (make_machine((6, 0)), ["train.compile=true"], "capability 7.0"),
+        (make_machine((7, 5)), ["train.fused_kernels=true"], "capability 8.0"),
+        (H100, ["train.fused_kernels=true", "train.compile=true"], "kernels of its own"),
+        (H100, ["train.fused_kernels=true", "train.channels_last=false"], "only that layout"),
+        (H100, ["train.fused_kernels=true", "train.activations=offload"], "runs Python"),
+        (H100, ["train.gpu_decode=true"], "data.stream"),
+        (H100, ["data.cutout=32"], "blank all"),
         (H100, ["launch.processes=2"], "GPU of its own"),
         (FOUR, ["train.batch_scope=total", "train.batch_size=126"], "multiple of 4"),
         (H100, ["train.deterministic=true", "train.cudnn_benchmark=true"], "deterministic"),
@@ -174,7 +222,7 @@ def test_an_overridden_key_gets_a_notice_with_both_values(plan_for):
 def test_switches_is_the_full_grid_from_the_tutorial(plan_for):
     plan = plan_for("study=switches", machine=H100)
     cells = {(v.config.train.amp, v.config.train.accumulation, v.config.train.pin_memory) for v in plan.variants}
-    assert cells == {(amp, n, pin) for amp in ("off", "fp16") for n in (1, 2) for pin in (False, True)}
+    assert cells == {(amp, n, pin) for amp in ("off", "bf16") for n in (1, 2) for pin in (False, True)}
     assert plan.variant(plan.reference).config == plan_for(machine=H100).variant("tutorial").config
 
 
@@ -212,7 +260,7 @@ def test_the_command_that_applies_a_variant_includes_this_runs_overrides(plan_fo
 
 def test_the_ladder_says_which_rung_is_shown_as_tuned(plan_for):
     *_, idle, renamed = plan_for("study=ladder", "train.batch_size=256", machine=H100).notices
-    assert idle.endswith("left out: compile, cudnn_benchmark, accumulation.")
+    assert idle.endswith("left out: gpu_decode, compile, cudnn_benchmark, accumulation.")
     assert "is batch_size, so it is shown as tuned" in renamed
 
 

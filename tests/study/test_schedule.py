@@ -64,6 +64,13 @@ def test_automatic_rounds_end_when_nothing_is_left_to_compare(too_large):
     assert len(run_rounds(Stage(make_plan([A, B], params=Params(repeats="auto")), {too_large: "out_of_memory"}))) == 2
 
 
+@pytest.mark.parametrize(("repeats", "calls"), [(1, "k0"), (2, "warm:k k0 k1")])
+def test_kernels_are_built_before_repeated_trials_so_that_the_first_is_not_slower(repeats, calls):
+    stage = Stage(make_plan([make_variant("k", {"train.fused_kernels": True})], params=Params(repeats=repeats)))
+    run_rounds(stage)
+    assert " ".join(stage.calls) == calls
+
+
 def test_a_variant_that_failed_is_warmed_up_only_once_it_works():
     plan = make_plan([A, B], params=Params(repeats=2))
     for endings, calls in (({"b": "failed"}, "warm:a a0 b0 b1 a1"), ({}, "warm:a a0 b0 warm:b b1 a1")):

@@ -41,7 +41,10 @@ def repeatable_matrix_products(monkeypatch):
         ("deep_overflowing", {"train.amp": "fp16", "optim.name": "muon", "optim.lr": 1e-4}),
         ("resnet18", {"optim.name": "muon", "train.amp": "bf16"}),
         ("tiny", {"optim.name": "muon", "optim.average": 0.9, "model.whiten": True, "data.early_sizes": [6]}),
+        ("caching", {}),
+        ("reporting", {}),
         ("resnet18", KERNELS),
+        ("tiny", KERNELS | {"data.test_views": 6, "data.view_share": 0.5, "optim.average": 0.9}),
         ("tiny", KERNELS | {"train.accumulation": 2, "train.fused_optimizer": False, "data.cutout": 2}),
     ],
     ids=str,
@@ -52,6 +55,14 @@ def test_graph_and_eager_steps_agree(harness, model, changes):
     assert_same_training(graph, eager, 1e-5)
     assert (graph.observed.graph_replays, eager.observed.graph_replays) == (graph.outcome.optimizer_steps, 0)
     assert graph.observed.skipped_steps > 0 or model != "overflowing"
+
+
+@pytest.mark.parametrize(("model", "changes"), [("tiny", {}), ("tiny", KERNELS), ("reporting", {})], ids=str)
+def test_evaluation_is_a_graph_too_unless_it_waits_for_the_gpu(harness, model, changes):
+    trainer = harness.trainer(TUNED | changes, model)
+    trainer.warm_up()
+    assert (trainer.evaluate.replay is None) == (model == "reporting")
+    assert all(module.training for module in trainer.model.modules())
 
 
 @pytest.mark.parametrize(("model", "layers"), [("tiny", 4), ("resnet18", 21)])

@@ -197,3 +197,10 @@ def test_work_that_a_graph_would_freeze_is_noticed(harness, model, changes):
     before = host_state(module)
     module(torch.zeros(2, 3, 8, 8))
     assert (host_state(module) != before) == changes
+
+
+def test_a_layer_that_caches_its_weights_for_evaluation_is_scored_with_todays(harness):
+    run, (images, labels) = harness.train({}, "caching"), normalised(harness, "test")
+    right = (images.flatten(1) @ run.weights["1.weight"].T).argmax(1) == labels
+    assert run.outcome.accuracy == pytest.approx(right.double().mean().item())
+    assert run.outcome.accuracy > 3 * run.outcome.chance

@@ -51,7 +51,7 @@ def test_the_base_is_the_fewest_gpus_that_ran_and_what_auto_moved_is_named():
     assert (row.speedup.estimate, row.efficiency.estimate) == pytest.approx((2.5, 0.625))
 
 
-def diagnosis(part, changes, automatic=("data.stream",)):
+def diagnosis(part, changes, automatic=("data.stream", "train.gpu_decode")):
     split = StepSplit(**dict.fromkeys(StepSplit.model_fields, 0.0) | {part: 0.01})
     unused = dict.fromkeys(("cuda_seconds", "kernel_calls", "peak_cpu_bytes", "peak_gpu_bytes"))
     rates = {"images_per_second": 15_000, "ceiling_images_per_second": 30_000}
@@ -73,6 +73,13 @@ def diagnosis(part, changes, automatic=("data.stream",)):
 )
 def test_the_advice_suits_streams_offloading_and_data_parallel(part, changes, advice):
     assert diagnosis(part, changes).try_next == advice
+
+
+def test_the_kernels_and_gpu_decoding_are_suggested_where_they_were_turned_off():
+    assert diagnosis("data_wait", {"data.stream": True}, automatic=()).try_next == "train.gpu_decode=true"
+    graphed = {"train.amp": "bf16", "train.channels_last": True, "train.cuda_graph": True}
+    assert diagnosis("compute", graphed).try_next == "train.fused_kernels=true"
+    assert diagnosis("compute", graphed | {"train.fused_kernels": True}).try_next == "train.batch_size=256"
 
 
 @pytest.mark.parametrize(("part", "switch"), [("launch_gaps", "cuda_graph"), ("compute", "compile")])

@@ -39,7 +39,9 @@ class DeviceFeed:
         self.cursor = torch.zeros((), dtype=torch.int64, device=device)
 
     def start(self, passes: Passes) -> None:
-        self.rows[: len(passes.rows)].copy_(torch.from_numpy(passes.rows))
+        rows = torch.from_numpy(passes.rows)
+        # Only from pinned memory can the host go on while the steps before are still running.
+        self.rows[: len(rows)].copy_(rows.pin_memory() if self.rows.is_cuda else rows, non_blocking=True)
         self.cursor.zero_()
 
     def next(self, size: int) -> Batch:

@@ -23,6 +23,7 @@ class ModelFacts(Frozen):
     files: dict[str, str]  # a digest of each of the user's files that it is built from, by path
     parameters: int | None = None
     has_colour_convolution: bool = True
+    has_plain_batch_norm: bool = False  # nn.BatchNorm2d itself: the fused kernels take no subclass
 
 
 def model_facts(config: ModelConfig, classes: int, size: int, project: Project, version: str) -> ModelFacts:

@@ -88,7 +88,7 @@ def _for_feeding(config: Config, variant: Variant, machine: Machine) -> Advice:
 def _for_stepping(config: Config, variant: Variant, machine: Machine) -> Advice:
     train, on_gpu, threaded = config.train, bool(machine.gpus), bool(config.launch.data_parallel)
     capability = min((gpu.capability for gpu in machine.gpus), default=(0, 0))
-    amp = best_amp(capability, variant.has_batch_norm)
+    amp = best_amp(capability, variant.has_batch_norm and not train.fused_kernels)
     traceable = not threaded and train.activations == "keep"
     can_compile = traceable and machine.can_compile and (not on_gpu or capability >= (7, 0))
     fusable = train.cuda_graph and train.channels_last and variant.has_batch_norm and not train.compile

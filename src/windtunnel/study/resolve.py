@@ -57,6 +57,10 @@ class Setting:
         return self.capability >= (8, 0) and self.machine.can_compile
 
     @property
+    def kernels_suit_model(self) -> bool:
+        return self.runs_kernels and self.facts.has_plain_batch_norm and self.facts.takes_channels_last
+
+    @property
     def decoding_pays(self) -> bool:
         """Other cards decode on one core of the host, and the loader's workers keep up with small images."""
         has_decoders = self.capability in HAS_JPEG_DECODERS and self.runs_kernels
@@ -110,13 +114,14 @@ def resolve_launch(launch: LaunchParams, machine: Machine) -> LaunchConfig:
 
 def _train(train: TrainParams, launch: LaunchConfig, setting: Setting) -> TrainConfig:
     on_gpu = bool(setting.machine.gpus)
-    amp = _given(train.amp, best_amp(setting.capability, setting.facts.has_batch_norm))
+    # By the model and the machine alone, so that turning a switch off does not change the precision too.
+    stock_norm = setting.facts.has_batch_norm and not setting.kernels_suit_model
+    amp = _given(train.amp, best_amp(setting.capability, stock_norm))
     on_device = _given(train.data_on_device, not setting.data.stream and setting.data_share_of_card < 0.25)
     from_host = on_gpu and not on_device
     # DataParallel copies the model in each pass, and saved activations are handled in Python.
     traceable = not launch.data_parallel and train.activations == "keep"
-    pays = traceable and train.fused_kernels is not True and _compile_pays(train.epochs, amp, launch.ranks, setting)
-    compiled, graphed = _given(train.compile, pays), _given(train.cuda_graph, on_gpu and traceable)
+    graphed = _given(train.cuda_graph, on_gpu and traceable)
     workers = best_workers(setting.machine, launch.processes) if from_host or setting.data.stream else 0
     # On a GPU the layout only helps tensor cores, which strict float32 and older cards don't use.
     layout_helps = (
@@ -126,7 +131,10 @@ def _train(train: TrainParams, launch: LaunchConfig, setting: Setting) -> TrainC
     )
     channels_last = _given(train.channels_last, layout_helps and setting.facts.takes_channels_last)
     # Outside a graph, launching the kernels would cost the host more than they save.
-    fusable = graphed and channels_last and not compiled and amp in ("fp16", "bf16") and setting.facts.has_batch_norm
+    fusable = graphed and channels_last and amp in ("fp16", "bf16") and setting.kernels_suit_model
+    fused = _given(train.fused_kernels, fusable and train.compile is not True)
+    pays = traceable and not fused and _compile_pays(train.epochs, amp, launch.ranks, setting)
+    compiled = _given(train.compile, pays)
     chosen = {
         "amp": amp,
         "data_on_device": on_device,
@@ -140,17 +148,17 @@ def _train(train: TrainParams, launch: LaunchConfig, setting: Setting) -> TrainC
         "compile": compiled,
         "compile_cache": train.compile_cache if compiled else "cold",  # or it would rerun trials that ignore it
         "cuda_graph": graphed,
-        "fused_kernels": _given(train.fused_kernels, fusable and setting.runs_kernels),
+        "fused_kernels": fused,
     }
     return TrainConfig.model_validate(train.model_dump() | chosen)
 
 
-def best_amp(capability: tuple[int, int], has_batch_norm: bool) -> Amp:
+def best_amp(capability: tuple[int, int], stock_batch_norm: bool) -> Amp:
     """Cards before 7.0 have no tensor cores, and those before 8.0 only emulate bf16.
 
-    On later ones fp16 measures faster with BatchNorm. Other models get bf16, which can't overflow.
+    On later ones PyTorch's own BatchNorm measures faster in fp16. All else gets bf16, which needs no loss scaling.
     """
-    if capability >= (8, 0) and not has_batch_norm:
+    if capability >= (8, 0) and not stock_batch_norm:
         return "bf16"
     return "fp16" if capability >= (7, 0) else "off"
 

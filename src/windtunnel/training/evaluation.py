@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from windtunnel.config.outcome import AmpDiagnostics
 from windtunnel.data.augment import IGNORED, Batch
 from windtunnel.data.feeds import Feed
 from windtunnel.data.order import Passes
+from windtunnel.training.graph import GraphStep, refusing_host_work
+from windtunnel.training.job import CannotUse
 from windtunnel.training.objective import Objective
 from windtunnel.training.precision import finite, quantisation_error, watching_dtypes, without_autotuning
 from windtunnel.training.ranks import Ranks
@@ -36,6 +39,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     model.eval()
     with torch.no_grad(), without_autotuning():
         yield
+    model.train(modes[model])  # here some layers drop what they cached of their weights
     for module, mode in modes.items():
         module.training = mode
 
@@ -46,13 +50,14 @@ class Evaluation:
     def __init__(self, objective: Objective, feed: Feed, passes: Passes, classes: int, ranks: Ranks) -> None:
         self.objective, self.feed, self.passes = objective, feed, passes
         self.classes, self.ranks = classes, ranks
+        self.replay: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def __call__(self, mixed: bool, views: Views = ONE_VIEW, alive: Callable[[], None] = lambda: None) -> Scores:
         # Each rank has its own BatchNorm statistics. The first rank's are saved, so they are the ones scored.
         self.ranks.copy_from_first(self.objective.buffers())
         with evaluating(self.objective):
             batches = self._batches(self.passes, alive)
-            scored: Iterable[Scored] = ((self.objective.scores(images, mixed), labels) for images, labels in batches)
+            scored: Iterable[Scored] = ((self._scores(images, mixed), labels) for images, labels in batches)
             if views.number > 1:
                 scored = [self._seen_again(scored, mixed, views, alive)]
             results = [(*self.objective.judge(scores, labels), labels) for scores, labels in scored]
@@ -67,7 +72,22 @@ class Evaluation:
                 self.objective.plain(*batch, mixed=False)
             with watching_dtypes(self.objective) as seen:
                 self._score(*self.objective.plain(*batch), batch.labels)
+            if self.objective.fusion is not None:
+                self.objective.fusion.trace_evaluation_again()
+                self.objective.plain(*batch)
         return tuple(sorted(seen))
+
+    def capture(self, graph: GraphStep) -> None:
+        """After `warm_up`. A model that works on the host only when it is scored goes on being scored without one."""
+        images, score = self._first_batch().images, partial(self.objective.scores, mixed=True)
+        with evaluating(self.objective):
+            try:
+                with refusing_host_work(self.objective):
+                    score(images)
+            except CannotUse:
+                return
+        with evaluating(self.objective):  # anew, so that the graph fills the layers' caches itself
+            self.replay = graph.recorded(score, images)
 
     def amp_diagnostics(self) -> AmpDiagnostics | None:
         if self.objective.half_type is None:
@@ -79,6 +99,9 @@ class Evaluation:
             quantisation_error=quantisation_error(self.objective, self.objective.half_type),
             loss_ratio=finite((full / mixed).item()),
         )
+
+    def _scores(self, images: torch.Tensor, mixed: bool) -> torch.Tensor:
+        return self.replay(images) if mixed and self.replay else self.objective.scores(images, mixed)
 
     def _batches(self, passes: Passes, alive: Callable[[], None]) -> Iterator[Batch]:
         self.feed.start(passes)
@@ -99,7 +122,7 @@ class Evaluation:
         further = []
         for images, _ in self._batches(Passes(rows, (size,) * count), alive):
             each = further_views(images, views.number)
-            weighted = [weight * self.objective.scores(view, mixed).float() for view, weight in each]
+            weighted = [weight * self._scores(view, mixed).float() for view, weight in each]
             further.append(torch.stack(weighted).sum(0))
         scores[chosen] = (scores[chosen] + torch.cat(further)[: len(chosen)]) / views.total_weight
         return scores, labels

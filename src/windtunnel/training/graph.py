@@ -30,7 +30,7 @@ class GraphStep:
         self.whole = ranks.backend is None and step.update.fused
         self.replays = 0
         self.stream = torch.cuda.Stream()
-        # No tensor made inside a graph is read after its replay, so the graphs can share memory in any order.
+        # No tensor made inside a graph is read after another replay, so the graphs can share memory in any order.
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[tuple[StepShape, Feed], tuple[torch.cuda.CUDAGraph, Feed]] = {}
         self._gradients = None if self.whole else _FlatGradients(step.update.weights, ranks.processes)
@@ -58,12 +58,24 @@ class GraphStep:
             else:
                 self._gradients.collect()
 
-        with _refusing_host_work(self.step.objective):
+        with refusing_host_work(self.step.objective):
             self.step.passes(shape, inputs)
         self._graphs[shape, feed] = self._record(work), inputs
         if self._gradients is not None and self.step.update.fused and self._update is self.step.update:
             self._update_graph = self._record(self.step.update)
             self._update = self._update_graph.replay
+
+    def recorded(self, function: Callable[[Tensor], Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
+        """Its input and output lie in the steps' memory, so both are copied at once."""
+        ends: list[Tensor] = []
+        graph = self._record(lambda: ends.extend((inside := torch.empty_like(like), function(inside))))
+
+        def replay(given: Tensor) -> Tensor:
+            ends[0].copy_(given)
+            graph.replay()
+            return ends[1].clone()
+
+        return replay
 
     def _record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
@@ -96,7 +108,7 @@ class _FlatGradients:
 
 
 @contextmanager
-def _refusing_host_work(model: nn.Module) -> Iterator[None]:
+def refusing_host_work(model: nn.Module) -> Iterator[None]:
     """A replay runs no Python. What the model does on the host would fail the capture or, worse, be frozen."""
     before = host_state(model)
     with warnings.catch_warnings(action="ignore"):  # "a prototype feature": what it misses fails the capture

@@ -80,6 +80,8 @@ class Trainer:
                 self.prepare(shape, self.feed)
         # After the training's shapes: cuDNN keeps its first choice for a shape, and evaluation's is not tuned.
         self.dtypes = self.evaluate.warm_up()
+        if self.graph is not None:
+            self.evaluate.capture(self.graph)
         if self.ranks.on_gpu:
             torch.cuda.empty_cache()  # drops autotuning's scratch space, which is no part of the steady peak
             for card in self.cards:

@@ -53,9 +53,10 @@ class Lane:
         self._wait()
         leaving = gradient(0) if wanted[0] else None
         if wanted[1]:
+            room = torch.empty_like(layer.weight)  # on this stream, which can reuse the activations' memory
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                self._gradients.append((layer.weight, torch.empty_like(layer.weight).copy_(gradient(1))))
+                self._gradients.append((layer.weight, room.copy_(gradient(1))))
             self._in_use = arriving, features
         return leaving
 

@@ -36,6 +36,10 @@ class Fusion:
             for module in self._holders:
                 del vars(module)["forward"]
 
+    def trace_evaluation_again(self) -> None:
+        """Call when hooks have gone: a layer that had one when it was traced stays PyTorch's."""
+        self._passes = {key: run for key, run in self._passes.items() if key[2]}
+
     def finish_backward(self) -> None:
         if self.shared.lane is not None:
             self.shared.lane.finish()
