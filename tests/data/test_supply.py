@@ -119,3 +119,9 @@ def test_a_file_that_changes_under_a_stream_is_named(supply, tmp_path, workers, 
 def test_a_stream_cannot_be_kept_on_the_device(supply):
     with pytest.raises(BadInput, match="streamed"):
         supply({"data.stream": True, "train.data_on_device": True})
+
+
+def test_cutout_counts_the_pixels_that_the_model_sees(harness):
+    trainer = harness.trainer({"data.image_size": 32, "data.cutout": 12, "data.mean": (0.31, 0.31, 0.31)}, "tiny")
+    trainer.feed.start(trainer.order.epoch(1))
+    assert (trainer.feed.next(5).images == 0).sum((2, 3)).unique().tolist() == [3 * 3]  # of the stored 8 x 8

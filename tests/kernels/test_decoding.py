@@ -1,6 +1,7 @@
 """train.gpu_decode. Without a GPU the same code runs, with torchvision's decoder for the CPU."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -19,6 +20,14 @@ from windtunnel.training.job import CannotUse
 
 SIDE = 24
 STREAMED = {"data.name": "folder", "data.stream": True, "data.image_size": SIDE, "train.data_on_device": False}
+
+
+@pytest.fixture(autouse=True)
+def threads_end_with_the_test(monkeypatch):
+    """A feed that failed is still decoding ahead, and Triton's interpreter can run only one kernel at a time."""
+    with ThreadPoolExecutor(1) as thread:
+        monkeypatch.setattr(decoding, "ThreadPoolExecutor", lambda _: thread)
+        yield
 
 
 def picture(seed, size=(70, 52)):

@@ -88,10 +88,8 @@ def _refuse_the_impossible(config: DataConfig, shape: Shape) -> None:
             f"data.shift_pixels is {config.shift_pixels}, which can move an image of {shape.size} px out of sight. "
             "Lower it, or set it to auto."
         )
-    if config.cutout >= shape.size:
-        raise BadInput(
-            f"data.cutout is {config.cutout}, which would blank all of an image of {shape.size} px. Lower it."
-        )
+    if config.cutout >= (side := config.image_size or shape.size):
+        raise BadInput(f"data.cutout is {config.cutout}, which would blank all of an image of {side} px. Lower it.")
     if max(config.early_sizes, default=0) > (side := config.image_size or shape.size):
         raise BadInput(f"data.early_sizes has a side above the images' {side} px. Lower it, or raise data.image_size.")
     if config.name == "folder" and not config.stream and _bytes(shape) > (memory := host_memory()):

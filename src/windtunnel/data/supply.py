@@ -45,7 +45,7 @@ class Supply:
             crop_area=data.crop_area if "crop" in data.augment else None,
             side=self.info.size,
             alternate_flips=data.alternate_flips,
-            cutout=data.cutout,
+            cutout=-(-data.cutout * self.info.size // (data.image_size or self.info.size)),  # before enlarging
         )
         rows = sum(sum(shape.sizes) for shape in self.order.steps())
         self.feed = self._feed(training, rows, augmented=True, decoder=decoder)
@@ -70,7 +70,7 @@ class Supply:
             reflect=data.padding == "reflect",
             vertical_flip="vertical_flip" in steps,
             crop="crop" in steps,
-            cutout=data.cutout if augmented else 0,
+            cutout=self.order.cutout if augmented else 0,
         )
         if decoder:
             return decoder(make, train.num_workers, train.pin_memory)
