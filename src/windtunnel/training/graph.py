@@ -66,14 +66,14 @@ class GraphStep:
             self._update = self._update_graph.replay
 
     def recorded(self, function: Callable[[Tensor], Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
-        """Its input and output lie in the steps' memory, so both are copied at once."""
-        ends: list[Tensor] = []
-        graph = self._record(lambda: ends.extend((inside := torch.empty_like(like), function(inside))))
+        """Its output lies in the steps' memory, so it is copied at once."""
+        fixed, outputs = like.clone(), []
+        graph = self._record(lambda: outputs.append(function(fixed)))
 
         def replay(given: Tensor) -> Tensor:
-            ends[0].copy_(given)
+            fixed.copy_(given)
             graph.replay()
-            return ends[1].clone()
+            return outputs[0].clone()
 
         return replay
 
