@@ -9,5 +9,5 @@ variants:
   no-muon: {optim.name: sgd, optim.lr: 1, optim.muon_lr: "${optim.muon_lr}", optim.muon_momentum: "${optim.muon_momentum}"}
   random-flips: {data.alternate_flips: false}
   one-view: {data.test_views: 1}
-  growing-images: {data.early_sizes: [24, 24, 28, 28]}
+  full-size-images: {data.early_sizes: []}
   averaged-weights: {optim.average: 0.9}

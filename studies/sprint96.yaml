@@ -16,8 +16,8 @@ base:
     mean: auto
     std: auto
   model:
-    name: sprint
-    args: {widths: [128, 384, 512], residual: true, patch_filters: 32, patch_bias: false}
+    name: sprint_lean
+    args: {widths: [128, 384, 512], residual: true}
     whiten: true
     pretrained: false
     weights: null

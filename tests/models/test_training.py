@@ -37,6 +37,7 @@ heavy = pytest.mark.system  # larger members of a family that is there already
         ("efficientnet_b0", 16, {"dropout": 0.2}),
         ("googlenet", 8, {}),
         ("sprint", 16, {"args": {"widths": [16, 32, 32]}}),
+        ("sprint_lean", 16, {"args": {"widths": [32, 32, 32], "residual": True}}),
         ("timm/vit_tiny_patch16_224", 32, {"args": {"depth": 2}}),
         *(
             pytest.param(name, size, {}, marks=heavy)

@@ -109,6 +109,12 @@ def test_a_recipe_plans_as_one_variant_on_the_fast_path(plan_for, recipe):
     assert (variant.name, variant.config.launch.processes, variant.config.train.fused_kernels) == (recipe, 1, True)
 
 
+def test_a_study_can_shorten_a_recipe_and_give_it_another_model(plan_for):
+    (variant,) = plan_for(study="extends: sprint94\nbase: {train.epochs: 2, model.name: tiny}", machine=H100).variants
+    assert (variant.config.train.epochs, variant.config.model.name) == (2, "tiny")
+    assert ["more entries" in notice for notice in variant.notices] == [True]
+
+
 def test_data_that_would_crowd_the_card_stays_on_the_host(plan_for):
     train = single(plan_for, machine=make_machine((9, 0), memory=2**29)).config.train
     assert (train.data_on_device, train.pin_memory, train.num_workers) == (False, True, 8)
@@ -163,7 +169,6 @@ def test_seed_data_and_machine_are_in_the_key(plan_for):
         (H100, ["model.name=resnet-18"], "Did you mean resnet18"),
         (H100, ["model.name=nowhere.py:build"], "no such file"),
         (H100, ["data.early_sizes=[24,40]"], "above the images' 32 px"),
-        (H100, ["data.early_sizes=[24,24]", "train.epochs=1"], "more entries"),
         (H100, ["model.whiten=true", "model.pretrained=true"], "overwrite"),
         (H100, ["data.name=digits", f"model.name={MODELS}:dropping", "model.whiten=true"], "first layer"),
         (H100, ["study=speedup"], "Did you mean speedups"),

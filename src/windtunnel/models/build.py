@@ -12,11 +12,11 @@ from torch import nn
 from windtunnel.config.errors import BadInput, suggest
 from windtunnel.config.resolved import ModelConfig
 from windtunnel.models import builtin, heads, libraries, loading
-from windtunnel.models.catalog import SPRINT, TINY, is_function
-from windtunnel.models.sprint import Sprint
+from windtunnel.models.catalog import LEAN_SPRINT, SPRINT, TINY, is_function
+from windtunnel.models.sprint import LeanSprint, Sprint
 from windtunnel.models.stems import shrink_stem
 
-_BUILT_IN: dict[str, Callable[..., object]] = {TINY: builtin.tiny, SPRINT: Sprint}
+_BUILT_IN: dict[str, Callable[..., object]] = {TINY: builtin.tiny, SPRINT: Sprint, LEAN_SPRINT: LeanSprint}
 # A library's keywords that would go behind the back of a key, with that key.
 _OURS = {"num_classes": "the data", "checkpoint_path": "model.weights"} | dict.fromkeys(
     ("weights", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay"), "model.pretrained"

@@ -9,8 +9,8 @@ from windtunnel.config.resolved import Expectations, Frozen
 from windtunnel.models.cache import place, recall
 from windtunnel.models.inspector import ask
 
-TINY, SPRINT, TIMM_PREFIX = "tiny", "sprint", "timm/"
-BUILT_IN = (TINY, SPRINT)
+TINY, SPRINT, LEAN_SPRINT, TIMM_PREFIX = "tiny", "sprint", "sprint_lean", "timm/"
+BUILT_IN = (TINY, SPRINT, LEAN_SPRINT)
 NAME_FORMS = "it takes auto, tiny, sprint, a torchvision or timm name, or file.py:function."
 
 

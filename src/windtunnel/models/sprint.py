@@ -11,20 +11,19 @@ _SCORE_SCALE = 1 / 72
 
 
 class Sprint(nn.Module):
-    """24 `patch_filters` hold both signs of the 12 directions of a 2 x 2 colour patch, for model.whiten."""
+    """The first 24 filters hold both signs of the 12 directions of a 2 x 2 colour patch, for model.whiten."""
 
-    def __init__(
-        self,
-        num_classes: int,
-        widths: Sequence[int] = (64, 256, 256),
-        residual: bool = False,
-        patch_filters: int = 24,
-        patch_bias: bool = True,
-    ) -> None:
+    _FILTERS, _BIAS = 24, True
+    _MOMENTUM = 0.4  # BatchNorm's statistics must keep up with a few hundred large steps
+
+    def __init__(self, num_classes: int, widths: Sequence[int] = (64, 256, 256), residual: bool = False) -> None:
         super().__init__()
-        self.patches = nn.Conv2d(3, patch_filters, 2, bias=patch_bias)
-        blocks = (_block(inputs, outputs, residual) for inputs, outputs in pairwise([patch_filters, *widths]))
+        self.patches = nn.Conv2d(3, self._FILTERS, 2, bias=self._BIAS)
+        blocks = (_block(inputs, outputs, residual) for inputs, outputs in pairwise([self._FILTERS, *widths]))
         self.blocks = nn.Sequential(nn.GELU(), *blocks)
+        for layer in self.blocks.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.momentum, layer.weight.requires_grad = self._MOMENTUM, False
         self.head = nn.Linear(widths[-1], num_classes, bias=False)
         nn.init.normal_(self.head.weight, std=1 / (widths[-1] * _SCORE_SCALE))
 
@@ -32,6 +31,12 @@ class Sprint(nn.Module):
         features = self.blocks(self.patches(images))
         # In this order a channels_last tensor is not copied, and max() has a far cheaper gradient than amax().
         return self.head(features.permute(0, 2, 3, 1).flatten(1, 2).max(1).values) * _SCORE_SCALE
+
+
+class LeanSprint(Sprint):
+    """cuDNN is quicker on 32 channels than on 24. Without a bias, no gradient need reach the whitening layer."""
+
+    _FILTERS, _BIAS, _MOMENTUM = 32, False, 0.35
 
 
 class _Residual(nn.Module):
@@ -44,12 +49,12 @@ class _Residual(nn.Module):
 
 
 def _block(inputs: int, outputs: int, residual: bool) -> nn.Sequential:
-    opening = _convolution(inputs, outputs), nn.MaxPool2d(2), _norm(outputs), nn.GELU()
+    opening = _convolution(inputs, outputs), nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.GELU()
     return nn.Sequential(*opening, *([_Residual(outputs)] if residual else [*_layer(outputs), nn.GELU()]))
 
 
 def _layer(width: int) -> list[nn.Module]:
-    return [_convolution(width, width), _norm(width)]
+    return [_convolution(width, width), nn.BatchNorm2d(width)]
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Conv2d:
@@ -57,11 +62,4 @@ def _convolution(inputs: int, outputs: int) -> nn.Conv2d:
     layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
     with torch.no_grad():  # nn.init.dirac_ does the same, a channel at a time
         layer.weight[:inputs].zero_()[:, :, 1, 1].diagonal().fill_(1)
-    return layer
-
-
-def _norm(width: int) -> nn.BatchNorm2d:
-    """Its statistics must keep up with a few hundred large steps."""
-    layer = nn.BatchNorm2d(width, momentum=0.4)
-    layer.weight.requires_grad = False
     return layer

@@ -47,8 +47,6 @@ def refusals(config: Config, setting: Setting) -> Iterator[str]:
         yield f"data.holdout {config.data.holdout} holds out no image. Raise it, or set it to 0."
     if config.optim.warmup_epochs > train.epochs:
         yield f"optim.warmup_epochs is more than the {train.epochs} of train.epochs. Lower it."
-    if len(config.data.early_sizes) > train.epochs:
-        yield f"data.early_sizes has more entries than the {train.epochs} of train.epochs. Shorten it."
     if config.model.whiten and not setting.facts.has_colour_convolution:
         yield f"model.whiten needs a convolution as the first layer, which {config.model.name} lacks. Set it to false."
     if config.model.whiten and (config.model.pretrained or config.model.weights):
@@ -138,6 +136,8 @@ def notices(params: Params, config: Config, setting: Setting) -> Iterator[str]:
     for key in ("muon_lr", "muon_momentum"):
         if config.optim.name != "muon" and getattr(config.optim, key) != getattr(OptimParams(), key):
             yield f"optim.{key} has no effect on this optimiser. Set optim.name=muon."
+    if len(config.data.early_sizes) > train.epochs:
+        yield "data.early_sizes has more entries than train.epochs, so no epoch may train at full size. Shorten it."
     if train.amp == "tf32" and setting.capability < (8, 0):
         yield "train.amp=tf32 has no effect without a GPU of compute capability 8.0. Try fp16 on a GPU, bf16 on a CPU."
     if train.amp == "bf16" and on_gpu and setting.capability < (8, 0):
