@@ -26,7 +26,7 @@ data:
   test_views: 1           # 2 also scores each test image's mirror image; 6 also two shifted copies of both
   view_share: 1.0         # of the test images, the most doubtful, that get those further views
 model:
-  name: auto              # resnet18 with a GPU, else tiny; or sprint, a torchvision or timm name, or file.py:function
+  name: auto              # resnet18 with a GPU, else tiny; or sprint, sprint_lean, a torchvision or timm name, or file.py:function
   pretrained: false       # true, false: start from the published weights, with a new head
   weights: null           # a file of weights to start from
   stem: auto              # original, or small for small images; auto is small for those, from scratch

@@ -8,6 +8,6 @@ variants:
   no-whitening: {model.whiten: false}
   no-muon: {optim.name: sgd, optim.lr: 1, optim.muon_lr: "${optim.muon_lr}", optim.muon_momentum: "${optim.muon_momentum}"}
   random-flips: {data.alternate_flips: false}
-  one-view: {data.test_views: 1}
+  one-view: {data.test_views: 1, data.view_share: 1}
   full-size-images: {data.early_sizes: []}
   averaged-weights: {optim.average: 0.9}

@@ -121,7 +121,8 @@ def test_a_stream_cannot_be_kept_on_the_device(supply):
         supply({"data.stream": True, "train.data_on_device": True})
 
 
-def test_cutout_counts_the_pixels_that_the_model_sees(harness):
-    trainer = harness.trainer({"data.image_size": 32, "data.cutout": 12, "data.mean": (0.31, 0.31, 0.31)}, "tiny")
+@pytest.mark.parametrize(("cutout", "stored"), [(1, 1), (12, 3), (31, 7)])
+def test_cutout_counts_the_pixels_that_the_model_sees_and_never_blanks_all(harness, cutout, stored):
+    trainer = harness.trainer({"data.image_size": 32, "data.cutout": cutout, "data.mean": (0.31, 0.31, 0.31)}, "tiny")
     trainer.feed.start(trainer.order.epoch(1))
-    assert (trainer.feed.next(5).images == 0).sum((2, 3)).unique().tolist() == [3 * 3]  # of the stored 8 x 8
+    assert (trainer.feed.next(5).images == 0).sum((2, 3)).unique().tolist() == [stored**2]  # of the stored 8 x 8

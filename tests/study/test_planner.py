@@ -109,10 +109,12 @@ def test_a_recipe_plans_as_one_variant_on_the_fast_path(plan_for, recipe):
     assert (variant.name, variant.config.launch.processes, variant.config.train.fused_kernels) == (recipe, 1, True)
 
 
-def test_a_study_can_shorten_a_recipe_and_give_it_another_model(plan_for):
-    (variant,) = plan_for(study="extends: sprint94\nbase: {train.epochs: 2, model.name: tiny}", machine=H100).variants
-    assert (variant.config.train.epochs, variant.config.model.name) == (2, "tiny")
-    assert ["more entries" in notice for notice in variant.notices] == [True]
+@pytest.mark.parametrize(("epochs", "notices"), [(2, 1), (5, 1), (6, 0)])
+def test_a_study_can_shorten_a_recipe_and_give_it_another_model(plan_for, epochs, notices):
+    study = f"extends: sprint94\nbase: {{train.epochs: {epochs}, model.name: tiny}}"
+    (variant,) = plan_for(study=study, machine=H100).variants
+    assert (variant.config.train.epochs, variant.config.model.name) == (epochs, "tiny")
+    assert ["No epoch trains at the 32 px" in notice for notice in variant.notices] == [True] * notices
 
 
 def test_data_that_would_crowd_the_card_stays_on_the_host(plan_for):

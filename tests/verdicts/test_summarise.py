@@ -248,3 +248,11 @@ def test_automatic_repeats_need_more_proof_from_the_same_trials():
     trials = rounds(A) + [make_trial(B, seed, seconds) for seed, seconds in enumerate((44, 45.5, 47))]
     assert summarise(make_plan([A, B]), trials).variant("b").time_verdict == "faster"
     assert summarise(automatic([A, B]), trials).variant("b").time_verdict == "unresolved"
+
+
+@pytest.mark.parametrize(("share", "words"), [(1.0, "each test image"), (0.25, "the most doubtful 25% of")])
+def test_the_note_on_views_says_which_images_got_them(share, words):
+    variant = make_variant("v", {"data.test_views": 6, "data.view_share": share})
+    trial = make_trial(variant, 0, 10).model_copy(update={"single_view_accuracy": 0.9})
+    (summary,) = summarise(make_plan([variant]), [trial]).variants
+    assert [f"6 views of {words}" in note.text for note in summary.notes if note.kind == "views"] == [True]

@@ -119,7 +119,9 @@ class DataParams(Section):
 
 
 class ModelParams(Section):
-    name: str = Field(default="auto", description="auto, tiny, sprint, a torchvision or timm name, or file.py:function")
+    name: str = Field(
+        default="auto", description="auto, tiny, sprint, sprint_lean, a torchvision or timm name, or file.py:function"
+    )
     pretrained: Flag = False
     weights: Text | None = Field(default=None, description="a file, or null")
     stem: Stem | Auto = Field(default="auto", description="auto, original or small")

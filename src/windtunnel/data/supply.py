@@ -45,7 +45,7 @@ class Supply:
             crop_area=data.crop_area if "crop" in data.augment else None,
             side=self.info.size,
             alternate_flips=data.alternate_flips,
-            cutout=-(-data.cutout * self.info.size // (data.image_size or self.info.size)),  # before enlarging
+            cutout=data.cutout and max(1, data.cutout * self.info.size // (data.image_size or self.info.size)),
         )
         rows = sum(sum(shape.sizes) for shape in self.order.steps())
         self.feed = self._feed(training, rows, augmented=True, decoder=decoder)

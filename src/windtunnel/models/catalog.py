@@ -11,7 +11,7 @@ from windtunnel.models.inspector import ask
 
 TINY, SPRINT, LEAN_SPRINT, TIMM_PREFIX = "tiny", "sprint", "sprint_lean", "timm/"
 BUILT_IN = (TINY, SPRINT, LEAN_SPRINT)
-NAME_FORMS = "it takes auto, tiny, sprint, a torchvision or timm name, or file.py:function."
+NAME_FORMS = "it takes auto, tiny, sprint, sprint_lean, a torchvision or timm name, or file.py:function."
 
 
 class Published(Frozen):

@@ -136,8 +136,9 @@ def notices(params: Params, config: Config, setting: Setting) -> Iterator[str]:
     for key in ("muon_lr", "muon_momentum"):
         if config.optim.name != "muon" and getattr(config.optim, key) != getattr(OptimParams(), key):
             yield f"optim.{key} has no effect on this optimiser. Set optim.name=muon."
-    if len(config.data.early_sizes) > train.epochs:
-        yield "data.early_sizes has more entries than train.epochs, so no epoch may train at full size. Shorten it."
+    early, side = config.data.early_sizes, config.data.image_size or setting.shape.size
+    if len(early) >= train.epochs and side not in early[: train.epochs]:
+        yield f"No epoch trains at the {side} px that the model is scored at. Shorten data.early_sizes."
     if train.amp == "tf32" and setting.capability < (8, 0):
         yield "train.amp=tf32 has no effect without a GPU of compute capability 8.0. Try fp16 on a GPU, bf16 on a CPU."
     if train.amp == "bf16" and on_gpu and setting.capability < (8, 0):

@@ -44,9 +44,8 @@ class Prober:
         self._check_time()
         first = not self._seen and plan.params.measure.warm_up
         warm = whole.config.train.compile_cache == "warm"
-        if (first or warm or self._builds_kernels(whole.config)) and sitting.stored_trial(
-            plan.variants[0], plan.params.seed
-        ) is None:
+        fills_cache = first or warm or self._builds_kernels(whole.config)
+        if fills_cache and sitting.stored_trial(plan.variants[0], plan.params.seed) is None:
             sitting.rehearse(plan.variants[0])
         trial = sitting.trial(plan.variants[0], plan.params.seed)
         self._rate = trial.images_per_second or self._rate

@@ -33,7 +33,9 @@ def _view_notes(variant: Variant, trials: Sequence[Trial]) -> list[Note]:
     single = [trial.single_view_accuracy for trial in trials if trial.single_view_accuracy is not None]
     if not single or variant.timing_only:
         return []
-    text = f"Its accuracy is from {variant.config.data.test_views} views of each test image."
+    views, share = variant.config.data.test_views, variant.config.data.view_share
+    seen = "each test image" if share == 1 else f"the most doubtful {100 * share:g}% of the test images"
+    text = f"Its accuracy is from {views} views of {seen}."
     return [
         Note(kind="views", text=f"{text} From one, as a plain use of its weights gives, it is {fmean(single):.2%}.")
     ]
