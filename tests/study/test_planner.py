@@ -4,6 +4,7 @@ from itertools import pairwise
 import pytest
 from builders import make_machine
 from data.albums import album
+from dvc.utils.hydra import apply_overrides
 from harness import MODELS
 
 from windtunnel.cli.pipeline import wanted_data
@@ -115,6 +116,16 @@ def test_a_study_can_shorten_a_recipe_and_give_it_another_model(plan_for, epochs
     (variant,) = plan_for(study=study, machine=H100).variants
     assert (variant.config.train.epochs, variant.config.model.name) == (epochs, "tiny")
     assert ["No epoch trains at the 32 px" in notice for notice in variant.notices] == [True] * notices
+
+
+def test_dvc_applies_a_variant_to_a_params_file_that_lacks_its_keys(plan_for, project):
+    (file := project.folder / "params.yaml").write_text("train:\n  amp: auto\n")
+    plan = plan_for(machine=H100)
+    tutorial = plan.variant("tutorial")
+    settings = [f"{plan.settable(key)}={value}" for key, value in ({"study": "single"} | tutorial.apply).items()]
+    assert {"train.amp=off", "++train.fused_kernels=false"} < set(settings)
+    apply_overrides(file, settings)
+    assert [variant.config for variant in plan_for(machine=H100).variants] == [tutorial.config]
 
 
 def test_data_that_would_crowd_the_card_stays_on_the_host(plan_for):

@@ -11,7 +11,7 @@ import typer
 
 from windtunnel.cli import template
 from windtunnel.config.errors import BadInput
-from windtunnel.config.load import FIELDS, known_keys, read_mapping
+from windtunnel.config.load import FIELDS, keys_in
 
 log = logging.getLogger(__name__)
 ASIDE = "windtunnel-pipeline"
@@ -68,7 +68,7 @@ def _obstacle(folder: Path) -> str | None:
     launcher = f"{template.STAGES}/stage.py"
     if os.path.lexists(folder / launcher):  # of an earlier init, whose dvc.yaml was moved away to be renewed
         return None if b"windtunnel.cli.template" in (folder / launcher).read_bytes() else launcher
-    if os.path.lexists(folder / "params.yaml") and _keys(folder / "params.yaml") is None:
+    if os.path.lexists(folder / "params.yaml") and keys_in(folder / "params.yaml") is None:
         return "params.yaml"
     ran = all((folder / "results" / name).exists() for name in ("plan.json", "summary.json", "report.html"))
     ran = ran and _git(folder, "ls-files", "--error-unmatch", "results") != 0  # committed ones are the user's to keep
@@ -83,16 +83,8 @@ def _only_our_figures(folder: Path) -> bool:
     return all(map(is_ours, folder.glob("*")))
 
 
-def _keys(params: Path) -> set[str] | None:
-    """None for a file that is not Windtunnel's."""
-    try:
-        return set(known_keys(read_mapping(params), params.name))
-    except (BadInput, OSError):
-        return None
-
-
 def _notice_missing_keys(params: Path) -> None:
-    keys = None if params.read_bytes() == template.files()["params.yaml"] else _keys(params)
+    keys = None if params.read_bytes() == template.files()["params.yaml"] else keys_in(params)
     if keys is not None and (missing := FIELDS.keys() - keys):
         log.warning(
             "Your params.yaml leaves %d keys at their defaults. DVC sets a key that it lacks with a plus: -S +%s=...",

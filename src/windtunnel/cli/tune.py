@@ -75,9 +75,8 @@ def tune(
         "confirmation_seconds": time.monotonic() - searched,
         "probes": [probe.model_dump(mode="json") for probe in search.probes],
     }
-    words = shlex.join(
-        word for key, value in ({"study": "single"} | chosen).items() for word in ("-S", f"{key}={value}")
-    )
+    settings = (f"{plan.settable(key)}={value}" for key, value in ({"study": "single"} | chosen).items())
+    words = shlex.join(word for setting in settings for word in ("-S", setting))
     write_atomically(out / "tune.json", json.dumps(record, indent=1))
     write_atomically(out / "overrides.txt", words + "\n")
     print(f"\n{_conclusion(winner, plan, cap)}\n  dvc exp run {words}\nThese overrides are in {out / 'overrides.txt'}")

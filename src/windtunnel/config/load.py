@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -46,6 +47,14 @@ def load_params(project: Project, overrides: Iterable[str] = ()) -> Params:
         if any(line.partition(" ")[0] not in given for line in str(error).splitlines()):
             raise BadInput(f"{error}\nMend it in params.yaml, where `dvc exp run -S` also leaves its values.") from None
         raise
+
+
+def keys_in(params: Path) -> set[str] | None:
+    """None for a file that is missing or not Windtunnel's."""
+    try:
+        return set(known_keys(read_mapping(params), params.name))
+    except (BadInput, OSError):
+        return None
 
 
 def make_params(values: Mapping[str, Any], where: str = "") -> Params:

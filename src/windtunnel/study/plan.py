@@ -66,6 +66,11 @@ class Plan(Frozen):
     notes: tuple[str, ...] = ()  # where the study fills in for its source, or departs from it
     about_gpus: bool = False
     claims: tuple[Claim, ...] = ()
+    unwritten_keys: tuple[str, ...] = ()  # that params.yaml lacks, as one from an earlier release does
+
+    def settable(self, key: str) -> str:
+        """As `-S` takes it. DVC refuses a key that the file lacks unless it has this mark."""
+        return f"++{key}" if key in self.unwritten_keys else key
 
     @property
     def timing_only(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from windtunnel.config.errors import BadInput
-from windtunnel.config.load import CONFIG_KEYS, dotted, load_params, make_params
+from windtunnel.config.load import CONFIG_KEYS, FIELDS, dotted, keys_in, load_params, make_params
 from windtunnel.config.machine import Machine
 from windtunnel.config.params import Params
 from windtunnel.config.project import Project
@@ -38,6 +38,7 @@ def make_plan(
     variants, idle = _without_idle_rungs(planned, reference) if study.ladder else (planned, [])
     sources = dict.fromkeys(variant.config.data.source for variant in variants)
     copies = {source: prepare(source, project).info for source in sources if source.path is not None}
+    written = keys_in(project.folder / "params.yaml")
     return Plan(
         study=study.name,
         question=study.question,
@@ -67,6 +68,7 @@ def make_plan(
         notes=study.notes,
         about_gpus=study.about_gpus,
         claims=study.claims,
+        unwritten_keys=() if written is None else tuple(key for key in FIELDS if key not in written),
     )
 
 

@@ -20,7 +20,7 @@ def commands(results: Results) -> list[Block]:
         return []
     name, purpose = choice
     apply = results.plan.variant(name).apply
-    settings = [f"{key}={_value(value)}" for key, value in ({"study": "single"} | apply).items()]
+    settings = [f"{results.plan.settable(key)}={_value(value)}" for key, value in ({"study": "single"} | apply).items()]
     options = shlex.join(word for setting in settings for word in ("-S", setting))
     already = "" if apply else " params.yaml already is this variant."
     return [
