@@ -122,7 +122,7 @@ def test_dvc_applies_a_variant_to_a_params_file_that_lacks_its_keys(plan_for, pr
     (file := project.folder / "params.yaml").write_text("train:\n  amp: auto\n")
     plan = plan_for(machine=H100)
     tutorial = plan.variant("tutorial")
-    settings = [f"{plan.settable(key)}={value}" for key, value in ({"study": "single"} | tutorial.apply).items()]
+    settings = [f"{key}={value}" for key, value in plan.settings_for(tutorial).items()]
     assert {"train.amp=off", "++train.fused_kernels=false"} < set(settings)
     apply_overrides(file, settings)
     assert [variant.config for variant in plan_for(machine=H100).variants] == [tutorial.config]

@@ -66,17 +66,16 @@ def tune(
     plan = _confirmation(params, search.finalists(finalists), machine, project)
     winner = _confirm(plan, project, out, cap, fresh) if len(plan.variants) > 1 else None
 
-    chosen = (winner or plan.variants[0]).apply
+    chosen = winner or plan.variants[0]
     record = {
         "format": 1,
         "winner": winner and winner.name,
-        "overrides": chosen,
+        "overrides": chosen.apply,
         "search_seconds": searched - began,
         "confirmation_seconds": time.monotonic() - searched,
         "probes": [probe.model_dump(mode="json") for probe in search.probes],
     }
-    settings = (f"{plan.settable(key)}={value}" for key, value in ({"study": "single"} | chosen).items())
-    words = shlex.join(word for setting in settings for word in ("-S", setting))
+    words = shlex.join(word for key, value in plan.settings_for(chosen).items() for word in ("-S", f"{key}={value}"))
     write_atomically(out / "tune.json", json.dumps(record, indent=1))
     write_atomically(out / "overrides.txt", words + "\n")
     print(f"\n{_conclusion(winner, plan, cap)}\n  dvc exp run {words}\nThese overrides are in {out / 'overrides.txt'}")

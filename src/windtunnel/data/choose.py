@@ -88,9 +88,10 @@ def _refuse_the_impossible(config: DataConfig, shape: Shape) -> None:
             f"data.shift_pixels is {config.shift_pixels}, which can move an image of {shape.size} px out of sight. "
             "Lower it, or set it to auto."
         )
-    if config.cutout >= (side := config.image_size or shape.size):
+    side = config.image_size or shape.size
+    if config.cutout >= side:
         raise BadInput(f"data.cutout is {config.cutout}, which would blank all of an image of {side} px. Lower it.")
-    if max(config.early_sizes, default=0) > (side := config.image_size or shape.size):
+    if max(config.early_sizes, default=0) > side:
         raise BadInput(f"data.early_sizes has a side above the images' {side} px. Lower it, or raise data.image_size.")
     if config.name == "folder" and not config.stream and _bytes(shape) > (memory := host_memory()):
         raise BadInput(

@@ -68,9 +68,10 @@ class Plan(Frozen):
     claims: tuple[Claim, ...] = ()
     unwritten_keys: tuple[str, ...] = ()  # that params.yaml lacks, as one from an earlier release does
 
-    def settable(self, key: str) -> str:
-        """As `-S` takes it. DVC refuses a key that the file lacks unless it has this mark."""
-        return f"++{key}" if key in self.unwritten_keys else key
+    def settings_for(self, variant: Variant) -> dict[str, str]:
+        """What `-S` must set to train only this variant. DVC takes a key that the file lacks only with `++`."""
+        settings = {"study": "single"} | variant.apply
+        return {f"++{key}" if key in self.unwritten_keys else key: value for key, value in settings.items()}
 
     @property
     def timing_only(self) -> bool:

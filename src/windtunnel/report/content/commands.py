@@ -19,10 +19,10 @@ def commands(results: Results) -> list[Block]:
     if choice is None:
         return []
     name, purpose = choice
-    apply = results.plan.variant(name).apply
-    settings = [f"{results.plan.settable(key)}={_value(value)}" for key, value in ({"study": "single"} | apply).items()]
+    variant = results.plan.variant(name)
+    settings = [f"{key}={_value(value)}" for key, value in results.plan.settings_for(variant).items()]
     options = shlex.join(word for setting in settings for word in ("-S", setting))
-    already = "" if apply else " params.yaml already is this variant."
+    already = "" if variant.apply else " params.yaml already is this variant."
     return [
         Paragraph(f"{purpose}{already}"),
         Command("With DVC", f"dvc exp run {options}"),
