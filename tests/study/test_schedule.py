@@ -97,7 +97,7 @@ def test_the_estimate_stretches_stored_trials_of_the_same_machine():
 
 def test_the_estimate_from_flops_is_near_what_was_measured(plan_for):
     times = trial_seconds(plan_for(machine=H100).variants, H100, [])
-    for name, measured in {"tutorial": 70.2, "classic": 81.6, "tuned": 22.9}.items():  # docs/performance.md
+    for name, measured in {"tutorial": 70.2, "classic": 81.6, "tuned": 22.9}.items():  # docs/example
         assert 0.5 < times[name][0] / measured < 2 and times[name][1] == "FLOPs"
 
 
