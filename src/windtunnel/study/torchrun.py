@@ -87,7 +87,7 @@ def _command(job: Job, folder: Path, place: Place | None) -> list[str]:
     # started CUDA, and it can count MIG instances in no other way.
     can_fork = sys.platform == "linux" and "MIG-" not in os.environ.get("CUDA_VISIBLE_DEVICES", "")
     return [
-        *(sys.executable, "-m", "torch.distributed.run", *_rendezvous(job, place)),
+        *(sys.executable, "-m", "windtunnel.training.start", *_rendezvous(job, place)),
         f"--nproc-per-node={job.config.launch.processes}",
         "--monitor-interval=0.02",  # the default would round every total up to a tenth of a second
         f"--log-dir={folder / 'scratch' / 'torchrun'}",

@@ -17,7 +17,7 @@ def set_backend_flags(config: TrainConfig) -> None:
     torch.backends.cudnn.allow_tf32 = config.amp != "fp32"
     torch.backends.cuda.matmul.allow_tf32 = config.amp == "tf32"
     torch.backends.cudnn.benchmark = config.cudnn_benchmark
-    if config.deterministic:  # the call imports the compiler, which takes a second
+    if config.deterministic:
         torch.use_deterministic_algorithms(True)
 
 

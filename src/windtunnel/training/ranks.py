@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from windtunnel.training.start import card_number
+
 T = TypeVar("T")
 
 
@@ -29,8 +31,7 @@ class Ranks:
         """Reads what torchrun put in the environment."""
         device = torch.device("cpu")
         if device_type == "cuda":
-            # Only gloo lets ranks share a card, which is how one card tests several ranks.
-            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % max(torch.cuda.device_count(), 1))
+            device = torch.device("cuda", card_number(torch.cuda.device_count()))
             torch.cuda.set_device(device)
         if backend is None:
             return cls(device)

@@ -21,11 +21,13 @@ from windtunnel.training.keeper import Keeper, Stopped
 from windtunnel.training.loop import train
 from windtunnel.training.profiling import profile_steps
 from windtunnel.training.ranks import Ranks
+from windtunnel.training.start import load_libraries
 from windtunnel.training.trainer import Trainer, cards_of
 
 
 def work(folder: Path) -> None:
     job = Job.model_validate_json((folder / JOB).read_bytes())
+    load_libraries(job.config.launch.device)
     ranks = Ranks.join(job.config.launch.device, job.backend)
 
     def tell(event: Event) -> None:
