@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import shlex
 import time
 from pathlib import Path
 from typing import Annotated
@@ -75,10 +74,9 @@ def tune(
         "confirmation_seconds": time.monotonic() - searched,
         "probes": [probe.model_dump(mode="json") for probe in search.probes],
     }
-    words = shlex.join(word for key, value in plan.settings_for(chosen).items() for word in ("-S", f"{key}={value}"))
     write_atomically(out / "tune.json", json.dumps(record, indent=1))
-    write_atomically(out / "overrides.txt", words + "\n")
-    print(f"\n{_conclusion(winner, plan, cap)}\n  dvc exp run {words}\nThese overrides are in {out / 'overrides.txt'}")
+    print(f"\n{_conclusion(winner, plan, cap)}")
+    _hand_over(plan, chosen, out / "overrides.txt")
 
 
 def _check(minutes: float, max_memory: float | None, machine: Machine) -> None:
@@ -143,6 +141,14 @@ def _confirm(plan: Plan, project: Project, out: Path, cap: float | None, fresh: 
         if verdict.time_verdict == "faster" or plan.reference in too_large
     ]
     return plan.variant(max(good, key=lambda verdict: verdict.speedup.estimate or 0).name) if good else None
+
+
+def _hand_over(plan: Plan, chosen: Variant, file: Path) -> None:
+    from windtunnel.report.content.commands import options_for
+
+    options = options_for(plan, chosen)
+    write_atomically(file, options + "\n")
+    print(f"  dvc exp run {options}\nThese overrides are in {file}")
 
 
 def _conclusion(winner: Variant | None, plan: Plan, cap: float | None) -> str:

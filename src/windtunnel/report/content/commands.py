@@ -7,6 +7,7 @@ import shlex
 from windtunnel.report.blocks import Block, Command, Paragraph
 from windtunnel.report.conclusion import front_runner, peers
 from windtunnel.report.wording import named
+from windtunnel.study.plan import Plan, Variant
 from windtunnel.study.results import Results
 from windtunnel.study.verdicts.summary import Summary
 
@@ -20,14 +21,19 @@ def commands(results: Results) -> list[Block]:
         return []
     name, purpose = choice
     variant = results.plan.variant(name)
-    settings = [f"{key}={_value(value)}" for key, value in results.plan.settings_for(variant).items()]
-    options = shlex.join(word for setting in settings for word in ("-S", setting))
+    options = options_for(results.plan, variant)
     already = "" if variant.apply else " params.yaml already is this variant."
     return [
         Paragraph(f"{purpose}{already}"),
         Command("With DVC", f"dvc exp run {options}"),
         Command("Without DVC", f"windtunnel run {options}"),
     ]
+
+
+def options_for(plan: Plan, variant: Variant) -> str:
+    """Quoted both for a shell and for DVC."""
+    settings = [f"{key}={_value(value)}" for key, value in plan.settings_for(variant).items()]
+    return shlex.join(word for setting in settings for word in ("-S", setting))
 
 
 def _choice(summary: Summary) -> tuple[str, str] | None:
