@@ -5,7 +5,8 @@
     python benchmarks/published.py page
 
 `run` skips a study whose results are kept, and the store holds the trials of one that was cut short: after an
-interruption the same command carries on.
+interruption the same command carries on. Without --folder, made-up JPEGs stand in for an ImageNet-style folder, and
+those studies are kept as timing only.
 """
 
 import argparse
@@ -14,6 +15,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
+
+from made_up import write_jpegs
 
 from windtunnel.cli.console import plain_errors
 from windtunnel.config.errors import BadInput, WindtunnelError
@@ -38,6 +41,7 @@ from windtunnel.study.verdicts.means import mean, timed
 
 ROOT = Path(__file__).parents[1]
 CHECKOUT = Project(ROOT, ROOT)
+MADE_UP = "made-up-jpegs"
 NOT_YET = "not measured yet"
 OPENING = """# Published results
 
@@ -77,6 +81,8 @@ class Kept(Frozen):
     machine: Machine
     timing_only: bool
     sliced: bool
+    made_up: bool  # its images
+    train_samples: tuple[int, ...]  # each count that a variant trained on
     not_run: tuple[NotRun, ...]
     trials: tuple[Row, ...]
     findings: tuple[Finding, ...]
@@ -100,7 +106,7 @@ def run(options: argparse.Namespace) -> None:
             print(f"{wanted.name} is kept already.", flush=True)
             continue
         out = options.out / f"{wanted.name}-{options.scale}"
-        path = getattr(options, wanted.entries[0].overrides["data.name"]) or "null"
+        path = _data_path(wanted.entries[0].overrides["data.name"], options)
         settings = [f"study={given}", f"scale={options.scale}", f"data.path={path}", *options.set]
         command = ["run", "--out", str(out), *(word for setting in settings for word in ("-S", setting))]
         if subprocess.run([sys.executable, "-m", "windtunnel", *command]).returncode:
@@ -115,13 +121,21 @@ def run(options: argparse.Namespace) -> None:
         )
 
 
+def _data_path(name: str, options: argparse.Namespace) -> str:
+    if (given := getattr(options, name)) or name != "folder":
+        return given or "null"
+    write_jpegs(options.out / MADE_UP)
+    return str(options.out / MADE_UP)
+
+
 def keep(folder: Path, docs: Path) -> None:
     results = read_results(folder)
     plan, trials = results.plan, results.trials
     ours = study(plan.study) if plan.study in study_files(CHECKOUT) else None
     if ours is None or not ours.source or not plan.scale or ours.claims != plan.claims:
         raise BadInput(f"{folder} is not of a published study as studies/ has it now. Run the study again.")
-    unscored = {variant.name for variant in plan.variants if variant.timing_only}
+    made_up = Path(plan.params.data.path or "").name == MADE_UP
+    unscored = {variant.name for variant in plan.variants if variant.timing_only or made_up}
     last = max((trial.origin for trial in trials), key=lambda origin: origin.started)
     kept = Kept(
         study=plan.study,
@@ -129,8 +143,10 @@ def keep(folder: Path, docs: Path) -> None:
         measured=last.started[:10],
         git_commit=last.git_commit,
         machine=plan.machine,
-        timing_only=plan.timing_only,
+        timing_only=bool(unscored),
         sliced=any(variant.sliced for variant in plan.variants),
+        made_up=made_up,
+        train_samples=tuple(sorted({variant.train_samples for variant in plan.variants})),
         not_run=plan.not_run,
         trials=tuple(_row(trial, trial.variant in unscored) for trial in trials),
         findings=tuple(results.findings),

@@ -27,7 +27,9 @@ RESNET = "nokhwal-resnet50-cifar10"
 @pytest.fixture(scope="module")
 def script():
     spec = spec_from_file_location("published", ROOT / "benchmarks" / "published.py")
-    spec.loader.exec_module(module := module_from_spec(spec))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "benchmarks")
+        spec.loader.exec_module(module := module_from_spec(spec))
     return module
 
 
