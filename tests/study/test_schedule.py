@@ -97,8 +97,14 @@ def test_the_estimate_stretches_stored_trials_of_the_same_machine():
 
 def test_the_estimate_from_flops_is_near_what_was_measured(plan_for):
     times = trial_seconds(plan_for(machine=H100).variants, H100, [])
-    for name, measured in {"tutorial": 70.2, "classic": 81.6, "tuned": 22.9}.items():  # docs/example
+    for name, measured in {"tutorial": 70.2, "classic": 81.6, "tuned": 22.9}.items():  # tests/formats has that run
         assert 0.5 < times[name][0] / measured < 2 and times[name][1] == "FLOPs"
+
+
+def test_the_estimate_counts_cudnns_autotuning_of_large_images(plan_for):
+    plan = plan_for("study=nokhwal-efficientnet-cifar10", "measure.timing_only=true", machine=H100)
+    estimated = sum(seconds for seconds, _ in trial_seconds(plan.variants, H100, []).values())
+    assert 0.5 < estimated / (43.4 + 61.8) < 2  # as measured, with 97 s of set-up
 
 
 def test_a_study_says_what_is_left_to_do(said):

@@ -20,6 +20,7 @@ START_SECONDS = 9.0  # of any launch
 _SHARE_OF_PEAK, _UNLISTED_PEAK, _CORE_FLOPS = 0.13, 100e12, 25e9
 _SHARE_OF_PLAIN_PEAK = 0.4  # a guess: plain float32 units are far easier to keep busy than tensor cores
 _LAUNCH_SECONDS_PER_LAYER, _COMPILE_SECONDS_PER_LAYER = 2.2e-4, 0.45
+_AUTOTUNE_SECONDS_PER_LAYER = 0.15  # at 224 px; from 0.03 for ResNet-50 to 0.37 for EfficientNet-B0
 _FORWARD_SHARE = 1 / 3
 _ENOUGH = 9  # stored trials of one kind
 _SAME_RATE = {"data": {"fraction", "path"}, "train": {"epochs"}, "optim": {"lr", "schedule"}}
@@ -43,17 +44,17 @@ def outlook(sitting: Sitting) -> Outlook:
     pending = [variant for variant in plan.variants if counts[variant.name]]
     stored = list(sitting.store.trials.all()) if pending else []
     failed = last_failed(plan, stored)
-    warm_ups = len(list(unrehearsed(plan, pending, set(), failed)))
-    profiles = sum(counts[v.name] == len(seeds) for v in plan.variants if params.measure.profile)  # a new one has none
+    warm_ups = list(unrehearsed(plan, pending, set(), failed))
+    profiles = [v for v in plan.variants if params.measure.profile and counts[v.name] == len(seeds)]  # the new ones
     times = trial_seconds(pending, plan.machine, stored)
     known = [counts[name] * seconds for name, (seconds, _) in times.items() if seconds is not None]
     trials = len(seeds) * len(plan.variants)
     return Outlook(
         trials=trials,
         stored=trials - sum(counts.values()),
-        warm_ups=warm_ups,
-        profiles=profiles,
-        seconds=sum(known) + (warm_ups + profiles) * START_SECONDS if len(known) == len(times) else None,
+        warm_ups=len(warm_ups),
+        profiles=len(profiles),
+        seconds=sum(known) + sum(map(_start, warm_ups + profiles)) if len(known) == len(times) else None,
         bases=tuple(dict.fromkeys(basis for _, basis in times.values())),
         failed_before=frozenset(failed),
     )
@@ -90,6 +91,12 @@ def _scaled(trial: Trial, variant: Variant) -> float | None:
     return fixed + epochs * (variant.train_samples / trial.images_per_second + evaluation)
 
 
+def _start(variant: Variant) -> float:
+    config = variant.config
+    tuned_layers = (variant.layers or 0) * (config.train.cudnn_benchmark and config.launch.device == "cuda")
+    return START_SECONDS + tuned_layers * _AUTOTUNE_SECONDS_PER_LAYER * (config.data.image_size or 32) / 224
+
+
 def _from_flops(variant: Variant, machine: Machine) -> float | None:
     if variant.flops_per_image is None:
         return None
@@ -105,4 +112,4 @@ def _from_flops(variant: Variant, machine: Machine) -> float | None:
     per_image = train.epochs * variant.flops_per_image / rate
     evaluation = (variant.eval_samples or 0) * per_image * _FORWARD_SHARE
     compiling = train.compile * layers * _COMPILE_SECONDS_PER_LAYER
-    return START_SECONDS + compiling + max(variant.train_samples * per_image, launching) + evaluation
+    return _start(variant) + compiling + max(variant.train_samples * per_image, launching) + evaluation
