@@ -30,7 +30,7 @@ from windtunnel.config.resolved import Frozen
 from windtunnel.report import claims
 from windtunnel.report import numbers as n
 from windtunnel.report.wording import ENDINGS, gathered
-from windtunnel.study.claims.claim import Claim
+from windtunnel.study.claims.claim import SCORES, Claim
 from windtunnel.study.claims.findings import Finding
 from windtunnel.study.definition import Study, load_study
 from windtunnel.study.library import study_files
@@ -47,7 +47,8 @@ OPENING = """# Published results
 
 Each claim of five published experiments, beside what Windtunnel measured. [Studies](studies.md#claims) says how a
 verdict is reached, and each file in [`studies/`](../studies) what was chosen where its source is silent. Ratios are of
-steady training, without set-up. In brackets: 95% intervals, wider where a claim has several cases.
+steady training, without set-up. In brackets: 95% intervals, wider where a claim has several cases. A brief epoch can
+have a dozen steps or fewer, so the wait for its first batch counts against large batches.
 
 {state}
 
@@ -202,18 +203,23 @@ def _verdict(claim: Claim, runs: Sequence[Kept]) -> tuple[str, str]:
     if not found:
         return n.UNKNOWN, NOT_YET
     finding, kept = min(found, key=lambda pair: pair[0].outcome == "not testable here")
-    label = f", at {kept.scale} scale{', timing only' * kept.timing_only}" if finding.readings else ""
-    return claims.measured(finding) + label, f"*{finding.outcome}*. {finding.reason}"
+    verdict = f"*{finding.outcome}*. {finding.reason}"
+    # A short run's hours or accuracy would only mislead beside the source's. Its ratios carry over.
+    carries_over = finding.outcome != "not testable here" or (claim.compares and claim.figure not in SCORES)
+    if not (finding.readings and carries_over):
+        return n.UNKNOWN, verdict
+    return f"{claims.measured(finding)}, at {kept.scale} scale{', timing only' * kept.timing_only}", verdict
 
 
 def _run(kept: Kept) -> Iterator[str]:
     machine = kept.machine
     hardware = f"{len(machine.gpus)} x {machine.gpus[0].name}" if machine.gpus else f"a CPU ({machine.cpu})"
     limits = ", timing only" * kept.timing_only + ", on a slice of the data" * kept.sliced
+    images = f"{n.listed([n.whole(count) for count in kept.train_samples])} {'made-up ' * kept.made_up}training images"
     left_out = gathered(((variant.name, variant.reason) for variant in kept.not_run), 0, most=2)
     yield " ".join(
         [
-            f"At {kept.scale} scale{limits}, on {hardware} with torch {machine.libraries.get('torch')},",
+            f"At {kept.scale} scale ({images}){limits}, on {hardware} with torch {machine.libraries.get('torch')},",
             f"{kept.measured}. Figures are means.",
             *(f"Not run ({names}): {reason}." for names, reason in left_out),
         ]

@@ -125,7 +125,7 @@ def test_kept_results_reach_the_page_from_the_largest_scale_that_tests_them(scri
 
     speed, accuracy = row("brief", 90)
     assert "1.11×" in speed and "at brief scale | *does not hold here*" in speed
-    assert "*not testable here*. The brief scale" in accuracy
+    assert "| 93.07% | – | *not testable here*. The brief scale" in accuracy
     speed, accuracy = row("full", 53)
     assert "1.89×" in speed and "at full scale | *holds*" in speed
     assert "93.10%" in accuracy and "*holds*" in accuracy
@@ -135,3 +135,14 @@ def test_kept_results_reach_the_page_from_the_largest_scale_that_tests_them(scri
     write_results(tmp_path / "other", plan, [make_trial(plan.variants[0])], [])
     with pytest.raises(BadInput, match="not of a published study"):
         script.keep(tmp_path / "other", tmp_path)
+
+
+@pytest.mark.parametrize("made_up", [False, True])
+def test_made_up_images_are_kept_as_timing_only(script, plan_for, project, tmp_path, made_up):
+    folder = project.folder / (script.MADE_UP if made_up else "photos")
+    script.write_jpegs(folder, 1000)
+    plan = plan_for("study=nicka-imagenet-amp", f"data.path={folder}", machine=MACHINES[1])
+    write_results(tmp_path / "out", plan, [make_trial(variant, 0, 10, 0.931) for variant in plan.variants], [])
+    script.keep(tmp_path / "out", tmp_path)
+    said = script.page(tmp_path).partition("### `nicka-imagenet-amp`")[2].partition("###")[0]
+    assert ("made-up training images), timing only" in said, "93.10%" in said) == (made_up, not made_up)
