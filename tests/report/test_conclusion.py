@@ -26,7 +26,7 @@ OLD = ("old", 50, 0.91)
         ([("new", 25, 0.85)], {}, "but loses more than 1 point of accuracy.", "Stay with old."),
         ([("new", 25, 0.91)], {"spread": 0.03}, "but whether it keeps accuracy is unresolved", "Try new,"),
         ([("new", 25, 0.91), ("rash", 10, 0.8)], {}, "×, but loses accuracy.", "Train with new."),
-        ([("new", 80, 0.91)], {}, "new is slower than old from start to finish.", "Stay with old."),
+        ([("new", 80, 0.91)], {}, "new is slower than old in total time.", "Stay with old."),
         ([("a", 80, 0.91), ("b", 90, 0.91)], {}, "Every other variant is slower than old", "Stay with old."),
         ([("new", 49.5, 0.91)], {"jitter": 1e-4}, "No variant beats old by more than 3%", "Stay with old."),
         ([("new", 49, 0.91)], {"jitter": 0.1}, "No variant is shown to be faster than old: new is unresolved.", None),

@@ -1,9 +1,11 @@
 """What the page says of resumed trials, other work, several GPUs and the profiler's sweeps."""
 
+import re
 from dataclasses import replace
 
 import pytest
 from builders import make_observed, make_plan, make_variant
+from programs import ROOT
 from report.samples import SAMPLES, results_of, rounds_of, simple
 
 from windtunnel.config.params import Params
@@ -12,6 +14,7 @@ from windtunnel.report.content.page import describe
 from windtunnel.report.render import look
 from windtunnel.report.render.markdown import to_markdown
 from windtunnel.report.terminal import answer
+from windtunnel.study.results import read_results
 
 OLD, NEW = make_variant("old"), make_variant("new")
 FLAT = {"remarks": ("It did not learn. Lower optim.lr.",)}
@@ -117,6 +120,11 @@ def test_each_share_of_the_data_gets_five_charts_and_two_peaks_with_gaps():
     assert found["profile-operator-gpu-bytes-1"].series[0].runs[0] == [(128, 2 * 50_000 / 128)]
     assert found["profile-peak-gpu-bytes-1"].series[0].runs[0] == [(128, 1.5)]
     assert "**1 512 x1 and 0.1 512 x1:** No point: it ran out of memory." in to_markdown(describe(results))
+
+
+def test_a_variant_that_the_sweeps_leave_out_is_named():
+    page = to_markdown(describe(read_results(ROOT / "docs" / "example")))
+    assert re.findall(r"\*\*(.*):\*\* Not in these charts", page) == ["start"]
 
 
 def test_an_unknown_figure_gets_no_chart_and_a_study_without_a_sweep_none_at_all():

@@ -117,9 +117,7 @@ def _other_work(variants: Sequence[VariantSummary]) -> str:
 
 
 def _faster(winner: VariantSummary, summary: Summary) -> str:
-    speed = (
-        f"{named(winner.name)} is {n.times(_gain(winner))} as fast as {named(summary.reference)} from start to finish"
-    )
+    speed = f"{named(winner.name)} is {n.times(_gain(winner))} as fast as {named(summary.reference)} in total time"
     faster = [variant for variant in peers(summary) if variant.time_verdict == "faster"]
     top = max(faster, key=_gain)
     if _gain(top) <= _gain(winner):
@@ -158,7 +156,7 @@ def _none_faster(others: Sequence[VariantSummary], summary: Summary) -> str:
         groups[variant.time_verdict if variant.pairs else "unpaired"].append(named(variant.name))
     if len(groups["slower"]) == len(others):
         who = named(others[0].name) if len(others) == 1 else "Every other variant"
-        return f"{who} is slower than {named(summary.reference)} from start to finish."
+        return f"{who} is slower than {named(summary.reference)} in total time."
     if groups["unresolved"] or groups["unpaired"]:
         claim = f"No variant is shown to be faster than {named(summary.reference)}"
     else:

@@ -41,7 +41,8 @@ def steps(results: Results) -> list[Block]:
     peak = "The peak is the card's in each variant's own precision. " * has_peak
     key = (
         "From a short profile of each variant, in a process of its own. The ceiling is the same step on a batch "
-        f"that already lies on the device. {peak}A switch to try is a suggestion, not a measured gain."
+        f"that already lies on the device. {peak}A switch to try is a suggestion, not a measured gain, "
+        "and may cost accuracy."
     )
     totals = (
         "Times and calls are totals over the traced steps, which the profiler slows. Memory is the profile's, not a "

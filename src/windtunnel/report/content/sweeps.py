@@ -36,10 +36,12 @@ GALLERIES: Sequence[dict[str, tuple[str, Units]]] = (
     },
 )
 KEY = (
-    "Figures per epoch are scaled from the first process's few traced steps, which the profiler slows. An operator's "
-    "memory is all that it allocates and hands on: traffic, not a size. Under a CUDA graph no operator runs, so "
-    "there is no such figure."
+    "Figures per epoch are scaled from the first process's few traced steps, which the profiler slows. CUDA time adds "
+    "up kernels that ran side by side, so it can exceed the epoch. The peaks leave out a trial's last evaluation. An "
+    "operator's memory is all that it allocates and hands on: traffic, not a size. Under a CUDA graph no operator "
+    "runs, so there is no such figure."
 )
+ALONE = "Not in these charts: no other variant differs from it in the batch or the GPUs alone."
 
 
 class Cell(NamedTuple):
@@ -69,6 +71,7 @@ def charts(results: Results) -> list[Block]:
     gaps = [
         (v.name, f"No point: {why}.") for v in variants if (why := _missing(profiles.get(v.name), failures[v.name]))
     ]
+    gaps += [(variant.name, ALONE) for variant in results.plan.variants if variant.name not in labels]
     notes = [Notes(gathered(gaps, len(results.plan.variants)))] if gaps and blocks else []
     return [*explained(blocks, KEY), *notes]
 
@@ -126,13 +129,18 @@ def _sweep(variants: Sequence[Variant], by_batch: bool, labels: dict[str, str], 
 
 
 def _galleries(sweep: Sweep, styles: dict[str, int], number: str, share: str) -> Iterator[Gallery]:
+    lone: list[Lines] = []
     for wanted in GALLERIES:
         found = [
             _chart(sweep, styles, field, f"profile-{field.replace('_', '-')}{number}", title, units, share)
             for field, (title, units) in wanted.items()
         ]
-        if drawn := [chart for chart in found if chart]:
+        if len(drawn := [chart for chart in found if chart]) > 1:
             yield Gallery(drawn)
+        else:
+            lone += drawn
+    if lone:
+        yield Gallery(lone)
 
 
 def _chart(
