@@ -12,6 +12,7 @@ from data.copies import noise, write_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from programs import ROOT
 
 from windtunnel.config.errors import BadInput
 from windtunnel.config.project import Project
@@ -36,6 +37,14 @@ def test_real_cifar_as_folders_holds_the_images_of_its_batches(real_cifar, proje
     assert (folders.info.name, batches.info.name) == ("folder", "cifar10")
     assert all(contents(folders, split) == contents(batches, split) for split in ("train", "test"))
     np.testing.assert_allclose(folders.info.std, batches.info.std)
+
+
+def test_a_report_among_the_classes_is_no_class(project, tmp_path):
+    album(tmp_path / "pets", "cat", "dog", "figures")
+    shutil.copytree(ROOT / "docs" / "example", tmp_path / "pets" / "results" / "tune")
+    dataset = load(project)
+    assert dataset.info.classes == ("cat", "dog", "figures")
+    assert "The figures of Windtunnel's reports are left out: results/tune/figures." in dataset.info.notices
 
 
 def test_cifar_comes_before_images_beside_it(project, pets):

@@ -58,7 +58,7 @@ class Walk:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._prefix = len(str(root / "x")) - 1
-        self._hidden, self._other, self._repeated = Tally(), Tally(), Tally()
+        self._hidden, self._other, self._repeated, self._reports = Tally(), Tally(), Tally(), Tally()
 
     def relative(self, entry: Entry) -> str:
         return entry.path[self._prefix :]
@@ -74,6 +74,8 @@ class Walk:
         for entry in kept:
             if entry.name.startswith("."):
                 self._hidden.add(self.name(entry))
+            elif entry.name == "figures" and Path(entry, "verdicts.png").exists():
+                self._reports.add(self.name(entry))  # or a run's results would be a class in the next
             elif entry.is_dir():
                 folders.append(entry)
             elif entry.is_file() and entry.name.lower().endswith(EXTENSIONS):
@@ -103,6 +105,8 @@ class Walk:
             yield f"Files without the extension of a readable image are left out: {self._other}."
         if self._hidden:
             yield f"Hidden files and folders are left out: {self._hidden}."
+        if self._reports:
+            yield f"The figures of Windtunnel's reports are left out: {self._reports}."
         if self._repeated:
             yield f"Links that lead back to a folder already read are not followed: {self._repeated}."
 
