@@ -275,6 +275,13 @@ def test_the_choice_does_not_look_at_a_seeds_accuracy():
     assert chosen([(50, 0.9), (10, 0.5), (10, 0.5)]) == ("plain", 1)
 
 
+def test_a_model_that_learned_is_chosen_over_one_that_did_not():
+    flat, other = make_variant("flat"), make_variant("other")
+    plan = make_plan([other, flat]).model_copy(update={"reference": "flat", "own": "flat"})
+    trials = [make_trial(flat, 0, 10, 0.1, remarks=("It did not learn. Lower optim.lr.",)), make_trial(other, 0, 10)]
+    assert best_trial(plan, summarise(plan, trials), trials).variant == "other"
+
+
 def slow(name, side):
     return pytest.param(name, side, marks=pytest.mark.system)
 

@@ -28,7 +28,9 @@ def best_trial(plan: Plan, summary: Summary, trials: Sequence[Trial]) -> Trial |
     """The first seed: taking the most accurate one would make its test accuracy too good."""
     lost = {variant.name for variant in summary.variants if variant.accuracy_verdict == "lost"}
     own = None if plan.own in lost else plan.own
-    for name in (summary.best, own, plan.reference, *(variant.name for variant in plan.variants)):
+    flat = {variant.name for variant in summary.variants if variant.not_learned}
+    preferred = (summary.best, own, plan.reference, *(variant.name for variant in plan.variants))
+    for name in sorted(preferred, key=lambda name: name in flat):
         if finished := [trial for trial in trials if trial.variant == name and trial.status == "ok"]:
             return min(finished, key=lambda trial: trial.seed)
     return None
