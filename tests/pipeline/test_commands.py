@@ -79,7 +79,8 @@ def test_train_writes_a_trial_and_its_weights_with_bars_on_a_terminal(folder):
     assert "Profiles to run" not in shown.decode() and "=null" not in shown.decode()
     trial = read(folder / "one/trial.json")
     assert trial["weights_sha256"] == hashlib.sha256((folder / "one/model.safetensors").read_bytes()).hexdigest()
-    assert "Reused 1" in call(folder, *command)
+    again = call(folder, *command, *sets("study=sprint94"))
+    assert "Reused 1" in again and "The study sprint94 is not used" in again and b"is not used" not in shown
     assert read(folder / "one/trial.json") == trial
 
 

@@ -1,6 +1,7 @@
 """The commands that train."""
 
 import json
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +26,7 @@ from windtunnel.study.record import Trial
 from windtunnel.study.store import Store
 from windtunnel.training.job import WEIGHTS
 
+log = logging.getLogger(__name__)
 Overrides = Annotated[
     list[str] | None,
     typer.Option("-S", "--set-param", metavar="KEY=VALUE", help="Override a key of params.yaml. Repeatable."),
@@ -60,6 +62,8 @@ def train(out: Out, overrides: Overrides = None, fresh: Fresh = False) -> None:
     once = {"repeats": 1, "measure.fresh": label, "measure.profile": False}
     plan = make_plan(make_params(dotted(params) | once), probe(), project, SINGLE)
     announce(plan)
+    if params.study not in (Params().study, SINGLE.name):
+        log.warning("The study %s is not used: `train` trains params.yaml alone. Use `windtunnel run`.", params.study)
     write_atomically(out / UNFINISHED, label)
     pipeline.download(pipeline.wanted_data(plan), project)
     (trial,) = pipeline.train(plan, project, fresh)
