@@ -122,6 +122,19 @@ def test_an_experiment_reruns_only_what_it_touches(folder, key, value, touched):
     assert names.count("tuned seed=0") == 1  # never logged twice
 
 
+def test_pushed_results_reach_a_clone_which_then_trains_nothing(folder, tmp_path):
+    clone, shelf = tmp_path / "clone", tmp_path / "shelf"
+    call(folder, "dvc", "remote", "add", "-d", "shelf", shelf)
+    call(folder, "dvc", "push")
+    call(tmp_path, "git", "clone", folder, clone)
+    call(clone, "dvc", "remote", "add", "-d", "shelf", shelf)
+    call(clone, "dvc", "pull")
+    assert (clone / "results/report.html").read_bytes() == (folder / "results/report.html").read_bytes()
+    call(clone, "windtunnel", "sync", "--from", "results")
+    assert len(stored(clone)) == 3 and stored(clone).items() <= stored(folder).items()
+    assert newly_trained(clone, "dvc", "repro") == []
+
+
 def test_plots_diff_draws_each_variant(folder):
     plots = json.loads(call(folder, "dvc", "plots", "diff", "--json", "HEAD", "workspace"))["data"]
     points = plots["accuracy"][0]["content"]["data"]["values"]
