@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from report.samples import SAMPLES, results_of, rounds_of, simple
 from ruamel.yaml import YAML
 
-from windtunnel.config.load import load_params
+from windtunnel.config.load import dotted, load_params, make_params
 from windtunnel.config.params import Params
+from windtunnel.config.resolved import spell
 from windtunnel.report.blocks import Command
-from windtunnel.report.content.commands import commands
+from windtunnel.report.content.commands import commands, options_for
 from windtunnel.report.content.setting import sentence
 from windtunnel.report.terminal import answer
 
@@ -82,7 +83,9 @@ def test_the_setting_says_what_the_figures_are_good_for():
     assert "held-out 10% of the training images, not on the test set" in partial
 
 
-@pytest.mark.parametrize("path", ["data/cifar", "my data, it's $(here)/é #1", "~/a=b"])
+@pytest.mark.parametrize(
+    "path", ["data/cifar", "my data, it's $(here)/é #1", "~/a=b", "2024_01", "1e3", "True", "nan", "../x", r"a\b"]
+)
 def test_a_shell_dvc_and_windtunnel_all_read_the_command_as_the_variant(path, project):
     apply = {"data.path": path, "data.augment": "[shift,flip]", "train.amp": "off", "optim.lr": "1e-06"}
     old, new = make_variant("old"), make_variant("new", apply=apply)
@@ -97,6 +100,27 @@ def test_a_shell_dvc_and_windtunnel_all_read_the_command_as_the_variant(path, pr
     apply_overrides(project.folder / "params.yaml", dvc[4::2])
     assert load_params(project) == direct
     assert (direct.study, direct.data.path, direct.train.amp, direct.optim.lr) == ("single", path, "off", 1e-6)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"data.std": [0.2, 0.25, 1e-05], "data.mean": 0.5, "data.early_sizes": [24, 28], "optim.clip": 0.01},
+        {"model.args": {"width": 16, "act": "a, b: c", "sizes": [1, 2.5, "3"], "inner": {"on": True}, "none": None}},
+        {"model.args": {}, "model.weights": None, "data.augment": "none"},
+        {"model.name": "my nets/net.py:build", "model.weights": "007"},
+    ],
+    ids=str,
+)
+def test_every_kind_of_value_replaces_that_of_params_yaml(changes, project):
+    before = dotted(Params()) | {"model.args": {"depth": 3}, "model.weights": "old.pt"}
+    wanted = make_params(before | changes | {"study": "single"})
+    variant = make_variant("new", apply={key: spell(dotted(wanted)[key]) for key in changes})
+    settings = shlex.split(options_for(make_plan([variant]), variant))[1::2]
+    YAML().dump(make_params(before).model_dump(mode="json"), project.folder / "params.yaml")
+    assert load_params(project, settings) == wanted
+    apply_overrides(project.folder / "params.yaml", settings)
+    assert load_params(project) == wanted
 
 
 def test_it_says_when_params_yaml_already_is_the_best_variant():

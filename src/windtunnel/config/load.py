@@ -15,7 +15,7 @@ from windtunnel.config.project import Project
 from windtunnel.config.resolved import ARGUMENTS, Config, flatten, spell
 from windtunnel.config.yaml_files import parse, read_mapping
 
-_TEXT_KEYS = ("study", "data.path", "model.name", "model.weights", "measure.fresh", "launch.slurm.time")
+TEXT_KEYS = ("study", "data.path", "model.name", "model.weights", "measure.fresh", "launch.slurm.time")
 
 
 def _fields(model: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
@@ -98,7 +98,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if not equals or not text:
         raise BadInput(f"-S takes KEY=VALUE, as in -S train.batch_size=256, not {override!r}.")
     key = key.removeprefix("params.yaml:").lstrip("+")  # DVC needs ++ before a new model.args.NAME
-    if key in _TEXT_KEYS and text not in ("null", "false") and text[0] not in "'\"":
+    if key in TEXT_KEYS and text not in ("null", "false") and text[0] not in "'\"":
         return key, text  # a path may hold anything, such as " #" or ": "
     return key, parse(text, f"-S {key}")
 

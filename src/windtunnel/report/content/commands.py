@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 
+from windtunnel.config.load import TEXT_KEYS
+from windtunnel.config.resolved import ARGUMENTS
 from windtunnel.report.blocks import Block, Command, Paragraph
 from windtunnel.report.conclusion import front_runner, peers
 from windtunnel.report.wording import named
@@ -11,8 +13,8 @@ from windtunnel.study.plan import Plan, Variant
 from windtunnel.study.results import Results
 from windtunnel.study.verdicts.summary import Summary
 
-# DVC parses what follows `=` itself, and takes little else without quotes.
-_BARE = re.compile(r"[\w/:.+-]+|\[[\w,]*\]", re.ASCII)
+# DVC parses what follows `=` itself. Without quotes it refuses most signs, and may read text as a number or a flag.
+_BARE_TEXT = re.compile(r"(?!(true|false|inf|nan)$)([a-z/]|\.+/)[\w/:.+-]*", re.ASCII | re.IGNORECASE)
 
 
 def commands(results: Results) -> list[Block]:
@@ -32,7 +34,7 @@ def commands(results: Results) -> list[Block]:
 
 def options_for(plan: Plan, variant: Variant) -> str:
     """Quoted both for a shell and for DVC."""
-    settings = [f"{key}={_value(value)}" for key, value in plan.settings_for(variant).items()]
+    settings = [f"{key}={text}" for key, value in plan.settings_for(variant).items() for text in _values(key, value)]
     return shlex.join(word for setting in settings for word in ("-S", setting))
 
 
@@ -48,5 +50,10 @@ def _choice(summary: Summary) -> tuple[str, str] | None:
     return None
 
 
-def _value(value: str) -> str:
-    return value if _BARE.fullmatch(value) else json.dumps(value, ensure_ascii=False)
+def _values(key: str, value: str) -> list[str]:
+    if key.lstrip("+") == ARGUMENTS:
+        return ["null", value]  # or DVC would merge them with those in params.yaml
+    if key.lstrip("+") not in TEXT_KEYS or _BARE_TEXT.fullmatch(value):
+        return [value]
+    # Only in single quotes do DVC and YAML agree on a backslash.
+    return [f"'{value}'" if "\\" in value and "'" not in value else json.dumps(value, ensure_ascii=False)]
