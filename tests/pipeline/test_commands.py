@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,11 +13,14 @@ import time
 
 import psutil
 import pytest
-from programs import call, environment, mlflow_runs, read, sets, stored
+from programs import ROOT, call, environment, mlflow_runs, read, sets, stored
 
+from windtunnel.cli.tune import tune
 from windtunnel.config.environment import child_environment
 from windtunnel.config.load import load_params
 from windtunnel.config.project import Project
+from windtunnel.study.probing import Prober
+from windtunnel.study.search import Probe
 
 
 @pytest.fixture(scope="module")
@@ -143,6 +147,23 @@ def test_tune_confirms_on_held_out_images_and_new_seeds_and_writes_overrides(fol
     params = load_params(Project(folder, folder), words[1::2])
     assert set(words[::2]) == {"-S"}
     assert (params.study, params.train.epochs, params.data.holdout) == ("single", 8, 0)
+
+
+def test_tune_without_a_finalist_leaves_no_old_report_and_hands_over_all_the_images(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "docs" / "example", out := tmp_path / "tuned")
+    for mine in ("figures/mine.png", "trials/mine.json", "notes.txt"):
+        (out / mine).write_text("mine")
+    (tmp_path / "params.yaml").write_text("data: {name: digits, holdout: 0.2}\nmodel: {name: tiny}\n")
+    monkeypatch.chdir(tmp_path)
+
+    def equally_fast(_, changes, whole):
+        return Probe(changes=changes, config=whole.config, status="ok", seconds=10)
+
+    monkeypatch.setattr(Prober, "_measure", equally_fast)
+    tune(out=out)
+    left = {path.name for path in out.rglob("*.*")}
+    assert left == {"mine.png", "mine.json", "notes.txt", "tune.json", "overrides.txt"}
+    assert (out / "overrides.txt").read_text() == "-S ++study=single -S data.holdout=0.0\n"
 
 
 def test_tune_ends_a_probe_at_its_deadline(folder):

@@ -1,4 +1,4 @@
-"""Checks --out before the training: it must be writable, and no file of the user's may be in the way."""
+"""Looks after --out: it must be writable, and no file of the user's may be overwritten or removed."""
 
 import json
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from windtunnel.config.errors import BadInput
 from windtunnel.models.saved import read_note
-from windtunnel.training.job import WEIGHTS
+from windtunnel.training.job import TRACE, WEIGHTS
 
 _RESULTS = (
     *("plan.json", "summary.json", "metrics.json", "profiles.json", "claims.json"),
@@ -17,6 +17,18 @@ _RESULTS = (
 def check_for_results(out: Path) -> None:
     """A folder with our plan, which is written first, holds our results."""
     _check(out, [] if _is_ours(out / "plan.json") else [out / name for name in _RESULTS])
+
+
+def clear_results(out: Path) -> None:
+    """Their trials stay in the store."""
+    from windtunnel.report.render.sheet import is_ours
+    from windtunnel.study.results import our_trials
+
+    if not _is_ours(out / "plan.json"):
+        return
+    parts = [*(path for path, _ in our_trials(out / "trials")), *filter(is_ours, out.glob("figures/*.png"))]
+    for path in (*parts, *out.glob(f"traces/*.{TRACE}"), *(out / name for name in reversed(_RESULTS))):
+        path.unlink(missing_ok=True)
 
 
 def check_for_trial(out: Path) -> None:

@@ -12,7 +12,7 @@ import typer
 from windtunnel.cli import pipeline
 from windtunnel.cli.announce import announce
 from windtunnel.cli.commands import Fresh, Out, Overrides
-from windtunnel.cli.out_folder import check_for_results
+from windtunnel.cli.out_folder import check_for_results, clear_results
 from windtunnel.config.errors import BadInput, WindtunnelError, suggest
 from windtunnel.config.files import write_atomically
 from windtunnel.config.load import dotted, load_params, make_params
@@ -63,7 +63,11 @@ def tune(
         searched = time.monotonic()
     log.info("The search took %.0f s%s.", searched - began, "" if search.finished else ", all of its budget")
     plan = _confirmation(params, search.finalists(finalists), machine, project)
-    winner = _confirm(plan, project, out, cap, fresh) if len(plan.variants) > 1 else None
+    if len(plan.variants) > 1:
+        winner = _confirm(plan, project, out, cap, fresh)
+    else:
+        winner = None
+        clear_results(out)  # an earlier search's report would contradict this one
 
     chosen = winner or plan.variants[0]
     record = {
@@ -121,10 +125,11 @@ def _confirmation(params: Params, finalists: list[Probe], machine: Machine, proj
     entries = [Entry("start", {}, {})]
     entries += [Entry(f"batch-{p.config.effective_batch}", p.changes, {}) for p in finalists if p.config]
     study = Study("tune", "Which config is fastest and keeps the accuracy?", "start", False, tuple(entries))
-    changes = {"seed": params.seed + 1, "measure.warm_up": False}  # the probes have warmed the caches
+    # The probes have warmed the caches. A resumed trial gives no time, so an interrupted one starts again.
+    changes = {"seed": params.seed + 1, "measure.warm_up": False, "launch.checkpoint_seconds": None}
     plan = make_plan(make_params(dotted(params) | changes), machine, project, study)
     # Notices about overridden keys would only say that tuning changes things.
-    return applying_to_file(plan, project, without=("data.holdout",)).model_copy(update={"notices": ()})
+    return applying_to_file(plan, project, at_default=("data.holdout",)).model_copy(update={"notices": ()})
 
 
 def _confirm(plan: Plan, project: Project, out: Path, cap: float | None, fresh: bool) -> Variant | None:
@@ -154,7 +159,7 @@ def _hand_over(plan: Plan, chosen: Variant, file: Path) -> None:
 def _conclusion(winner: Variant | None, plan: Plan, cap: float | None) -> str:
     within = " within the memory cap" if cap else ""
     if winner is not None:
-        return f"{winner.name} is the fastest config{within} that kept the validation accuracy. To train it:"
+        return f"{winner.name} is the fastest finalist{within} that was shown to keep the accuracy. To train it:"
     if len(plan.variants) == 1:
         return f"No probe beat the starting config{within}. To train that:"
     return (

@@ -72,13 +72,14 @@ def make_plan(
     )
 
 
-def applying_to_file(plan: Plan, project: Project, without: tuple[str, ...] = ()) -> Plan:
+def applying_to_file(plan: Plan, project: Project, at_default: tuple[str, ...] = ()) -> Plan:
     """Adds this run's `-S` overrides, which params.yaml lacks, to what applies each variant."""
     try:
         on_file = dotted(load_params(project))
     except BadInput:  # `-S` replaced a wrong value
         on_file = _DEFAULTS
-    values = {key: spell(value) for key, value in _config_keys(dotted(plan.params)).items() if key not in without}
+    asked = _config_keys(dotted(plan.params)) | {key: _DEFAULTS[key] for key in at_default}
+    values = {key: spell(value) for key, value in asked.items()}
     variants = []
     for variant in plan.variants:
         apply = {key: value for key, value in (values | variant.apply).items() if value != spell(on_file[key])}

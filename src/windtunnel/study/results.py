@@ -106,7 +106,7 @@ def _best(variants: Sequence[VariantSummary]) -> str | None:
 def read_results(folder: Path) -> Results:
     plan, summary = _read(folder / "plan.json", Plan), _read(folder / "summary.json", Summary)
     names = {variant.name for variant in plan.variants}
-    found = [trial for _, trial in _our_trials(folder / "trials") if trial.variant in names]
+    found = [trial for _, trial in our_trials(folder / "trials") if trial.variant in names]
     trials = [trial for own in trials_by_variant(plan, found).values() for trial in own]
     expected = sum(variant.trials for variant in summary.variants)
     if len(trials) != expected:
@@ -134,7 +134,7 @@ def _file_name(trial: Trial) -> str:
     return f"{name}-seed{trial.seed}-{trial.id}.json"
 
 
-def _our_trials(folder: Path) -> Iterator[tuple[Path, Trial]]:
+def our_trials(folder: Path) -> Iterator[tuple[Path, Trial]]:
     """A file is ours if it holds a trial and has the name that we would give that trial."""
     for path in sorted(folder.glob(TRIAL_FILES)):
         try:
@@ -148,7 +148,7 @@ def _our_trials(folder: Path) -> Iterator[tuple[Path, Trial]]:
 def _write_trials(folder: Path, trials: Sequence[Trial]) -> None:
     current = {_file_name(trial): trial for trial in trials}
     folder.mkdir(parents=True, exist_ok=True)
-    stale = [path for path, _ in _our_trials(folder) if path.name not in current]
+    stale = [path for path, _ in our_trials(folder) if path.name not in current]
     for name, trial in current.items():
         write_atomically(folder / name, trial.model_dump_json(indent=1))
     for path in stale:
