@@ -48,7 +48,11 @@ OPENING = """# Published results
 Each claim of five published experiments, beside what Windtunnel measured. [Studies](studies.md#claims) says how a
 verdict is reached, and each file in [`studies/`](../studies) what was chosen where its source is silent. Ratios are of
 steady training, without set-up. In brackets: 95% intervals, wider where a claim has several cases. A brief epoch can
-have a dozen steps or fewer, so the wait for its first batch counts against large batches.
+have a dozen steps or fewer, so the wait for its first batch counts against large batches. Its total time is mostly
+set-up, and its accuracy, often on 1,000 held-out images, says little.
+
+Windtunnel's loader resizes CIFAR on the GPU, and so has less to do and to copy than one that resizes with PIL. Loader
+workers and pinned memory may therefore matter less here than in the sources.
 
 {state}
 
@@ -220,13 +224,13 @@ def _run(kept: Kept) -> Iterator[str]:
     yield " ".join(
         [
             f"At {kept.scale} scale ({images}){limits}, on {hardware} with torch {machine.libraries.get('torch')},",
-            f"{kept.measured}. Figures are means.",
+            f"{kept.measured}.",
             *(f"Not run ({names}): {reason}." for names, reason in left_out),
         ]
     )
     names = dict.fromkeys(row.variant for row in kept.trials)
     rows = [_variant(name, [row for row in kept.trials if row.variant == name]) for name in names]
-    yield _table(["variant", "trials", "total time", "steady images/s", "accuracy", "peak GPU memory"], rows)
+    yield _table(["variant", "trials", "mean total time", "steady images/s", "accuracy", "peak GPU memory"], rows)
 
 
 def _variant(name: str, rows: Sequence[Row]) -> list[str]:
