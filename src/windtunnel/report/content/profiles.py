@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from windtunnel.config.outcome import StepProfile
 from windtunnel.report import numbers as n
 from windtunnel.report.blocks import Bar, Bars, Block, Code, Fold, Link, Notes, Span, Table, explained, folded, table
+from windtunnel.report.content.advice import withdrawn
 from windtunnel.report.wording import gathered
 from windtunnel.study.record import Diagnosis, Profile
 from windtunnel.study.results import Results
@@ -48,12 +49,14 @@ def steps(results: Results) -> list[Block]:
         "Times and calls are totals over the traced steps, which the profiler slows. Memory is the profile's, not a "
         "trial's. Traces open in Perfetto."
     )
-    unlike = list(_unlike_trials(measured, results))
+    against = withdrawn(results)
+    notes = [*gathered(against.items(), len(results.plan.variants)), *_unlike_trials(measured, results)]
+    rows = [(p.variant, _diagnosis(p.diagnosis, p.variant not in against)) for p in profiles if p.diagnosis]
     return [
         *warnings,
         _split(measured),
-        *explained(table(((p.variant, _diagnosis(p.diagnosis)) for p in profiles if p.diagnosis), True), key),
-        *([Notes(unlike)] if unlike else []),
+        *explained(table(rows, True), key),
+        *([Notes(notes)] if notes else []),
         *explained(table((p.variant, _totals(p, step)) for p, step in measured), totals),
         *folded("A step in figures", table((p.variant, _parts(p, step)) for p, step in measured)),
         *_top(measured),
@@ -85,10 +88,10 @@ def _split(measured: list[tuple[Profile, StepProfile]]) -> Bars:
     return Bars("step-split", "Time of one step", rows, [PARTS[part] for part in known])
 
 
-def _diagnosis(found: Diagnosis) -> dict[str, Span]:
+def _diagnosis(found: Diagnosis, advise: bool) -> dict[str, Span]:
     return {
         "Bottleneck": f"{found.bottleneck.capitalize()}. {found.explanation}",
-        "Try next": Code(found.try_next) if found.try_next else n.UNKNOWN,
+        "Try next": Code(found.try_next) if found.try_next and advise else n.UNKNOWN,
         "Of the ceiling": n.share(found.ceiling_share),
         "Of peak FLOP/s": n.share(found.peak_share),
     }

@@ -1,0 +1,40 @@
+"""Withdraws a profile's suggestion where the study's own trials speak against it."""
+
+from windtunnel.report import numbers as n
+from windtunnel.report.wording import named
+from windtunnel.study.plan import Variant
+from windtunnel.study.results import Results
+
+# A diagnosis doubles these, and with them the effective batch.
+_LARGER = ("train.batch_size=", "train.accumulation=")
+
+
+def withdrawn(results: Results) -> dict[str, str]:
+    """Why, by variant. A profile sees only speed, so it would go on doubling the batch."""
+    variants = {variant.name: variant for variant in results.plan.variants}
+    lost = [
+        variants[one.name]
+        for one in results.summary.variants
+        if one.accuracy_verdict == "lost" and not one.differs_in
+        if _batch(variants[one.name]) > _batch(variants[one.against])
+    ]
+    reasons = {}
+    for profile in results.profiles:
+        if not (profile.diagnosis and (profile.diagnosis.try_next or "").startswith(_LARGER)):
+            continue
+        own = variants[profile.variant]
+        reached = [other for other in lost if _batch(other) <= 2 * _batch(own) and _same_task(own, other)]
+        if reached:
+            first = min(reached, key=_batch)
+            evidence = f"{named(first.name)} lost accuracy at an effective batch of {n.whole(_batch(first))}"
+            reasons[own.name] = f"A larger batch is not suggested, as {evidence}."
+    return reasons
+
+
+def _batch(variant: Variant) -> int:
+    return variant.config.effective_batch
+
+
+def _same_task(one: Variant, other: Variant) -> bool:
+    tasks = [(variant.config.model, variant.config.data.source, variant.train_samples) for variant in (one, other)]
+    return tasks[0] == tasks[1]
