@@ -148,6 +148,11 @@ def test_tune_confirms_on_held_out_images_and_new_seeds_and_writes_overrides(fol
     assert set(words[::2]) == {"-S"}
     assert (params.study, params.train.epochs, params.data.holdout) == ("single", 8, 0)
 
+    assert not any(probe["reused"] for probe in record["probes"])
+    said = call(folder, "windtunnel", "tune", "--out", "tuned", *overrides)
+    assert "probes, which came from the store" in said
+    assert all(probe["reused"] for probe in read(folder / "tuned/tune.json")["probes"] if probe["status"] == "ok")
+
 
 def test_tune_without_a_finalist_leaves_no_old_report_and_hands_over_all_the_images(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "docs" / "example", out := tmp_path / "tuned")

@@ -61,7 +61,7 @@ def tune(
         began = time.monotonic()
         search = _search(whole, project, began + 60 * minutes, cap, fresh)
         searched = time.monotonic()
-    log.info("The search took %.0f s%s.", searched - began, "" if search.finished else ", all of its budget")
+    log.info(_time_taken(search, searched - began))
     plan = _confirmation(params, search.finalists(finalists), machine, project)
     if len(plan.variants) > 1:
         winner = _confirm(plan, project, out, cap, fresh)
@@ -118,6 +118,13 @@ def _search(whole: Plan, project: Project, deadline: float, cap: float | None, f
             f"The starting config does not train, so nothing can be compared with it. {search.probes[0].error}"
         )
     return search
+
+
+def _time_taken(search: Search, seconds: float) -> str:
+    said = f"The search took {seconds:.0f} s{'' if search.finished else ', all of its budget'}."
+    if reused := sum(probe.reused for probe in search.probes):
+        said += f" That leaves out {reused} of its probes, which came from the store; --fresh measures them again."
+    return said
 
 
 def _confirmation(params: Params, finalists: list[Probe], machine: Machine, project: Project) -> Plan:

@@ -45,7 +45,8 @@ class Prober:
         first = not self._seen and plan.params.measure.warm_up
         warm = whole.config.train.compile_cache == "warm"
         fills_cache = first or warm or self._builds_kernels(whole.config)
-        if fills_cache and sitting.stored_trial(plan.variants[0], plan.params.seed) is None:
+        reused = sitting.stored_trial(plan.variants[0], plan.params.seed) is not None
+        if fills_cache and not reused:
             sitting.rehearse(plan.variants[0])
         trial = sitting.trial(plan.variants[0], plan.params.seed)
         self._rate = trial.images_per_second or self._rate
@@ -59,6 +60,7 @@ class Prober:
             seconds=seconds,
             peak_gpu_bytes=trial.peak_gpu_bytes,
             error=trial.error,
+            reused=reused,
         )
 
     def _builds_kernels(self, config: Config) -> bool:

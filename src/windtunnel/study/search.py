@@ -37,6 +37,7 @@ class Probe(Frozen):
     seconds: float | None = None  # predicted for the whole run
     peak_gpu_bytes: int | None = None
     error: str | None = None
+    reused: bool = False  # from the store, so it cost this search no time
 
 
 class OutOfTime(Exception):
