@@ -4,9 +4,10 @@ import json
 import os
 from pathlib import Path
 
+from windtunnel.cli.pipeline import remove_traces
 from windtunnel.config.errors import BadInput
 from windtunnel.models.saved import read_note
-from windtunnel.training.job import TRACE, WEIGHTS
+from windtunnel.training.job import WEIGHTS
 
 _RESULTS = (
     *("plan.json", "summary.json", "metrics.json", "profiles.json", "claims.json"),
@@ -21,14 +22,17 @@ def check_for_results(out: Path) -> None:
 
 def clear_results(out: Path) -> None:
     """Their trials stay in the store."""
-    from windtunnel.report.render.sheet import is_ours
+    from windtunnel.report.write import remove_figures
     from windtunnel.study.results import our_trials
 
     if not _is_ours(out / "plan.json"):
         return
-    parts = [*(path for path, _ in our_trials(out / "trials")), *filter(is_ours, out.glob("figures/*.png"))]
-    for path in (*parts, *out.glob(f"traces/*.{TRACE}"), *(out / name for name in reversed(_RESULTS))):
-        path.unlink(missing_ok=True)
+    for path, _ in our_trials(out / "trials"):
+        path.unlink()
+    remove_figures(out)
+    remove_traces(out)
+    for name in reversed(_RESULTS):
+        (out / name).unlink(missing_ok=True)
 
 
 def check_for_trial(out: Path) -> None:

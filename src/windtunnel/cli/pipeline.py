@@ -74,12 +74,16 @@ def profile(plan: Plan, trials: Sequence[Trial], project: Project, out: Path, fr
         sitting = Sitting(plan, project, fresh=fresh)
         profiles = [sitting.profile(variant) for variant in plan.variants if variant.name in trained]
     (out / "traces").mkdir(parents=True, exist_ok=True)
-    for stale in (out / "traces").glob(f"*.{TRACE}"):
-        stale.unlink()
+    remove_traces(out)
     for record in profiles:
         if record.error:
             log.warning("%s could not be profiled. %s", record.variant, record.error)
     return [_with_trace(record, sitting.store, out) for record in profiles]
+
+
+def remove_traces(out: Path) -> None:
+    for trace in (out / "traces").glob(f"*.{TRACE}"):
+        trace.unlink()
 
 
 def _with_trace(record: Profile, store: Store, out: Path) -> Profile:

@@ -1,5 +1,6 @@
 """report.html, report.md and figures/, from a study's results."""
 
+from collections.abc import Container
 from pathlib import Path
 
 from windtunnel.config.errors import WindtunnelError
@@ -21,9 +22,14 @@ def write_report(results: Results, out: Path) -> None:
             write_atomically(path, figures[path])
         for path in texts:
             write_atomically(path, texts[path])
-        for path in (out / "figures").glob("*.png"):
-            if path not in figures and is_ours(path):
-                path.unlink()
+        remove_figures(out, keep=figures)
     except OSError as error:
         remedy = "The trials are in the store: choose another folder, or mend this one, and run again."
         raise WindtunnelError(f"Can't write the report to {out}: {error.strerror}. {remedy}") from error
+
+
+def remove_figures(out: Path, keep: Container[Path] = ()) -> None:
+    """Only those that we drew."""
+    for path in (out / "figures").glob("*.png"):
+        if path not in keep and is_ours(path):
+            path.unlink()
