@@ -43,6 +43,16 @@ def test_no_other_result_withdraws_it(changes, accuracy):
     assert "`train.batch_size=256` | 100%" in page
 
 
+def test_a_loss_at_another_image_size_does_not_count():
+    own, other = make_variant("own", TUNED), make_variant("other", TUNED | {"data.image_size": 64})
+    rival = make_variant("rival", TUNED | {"train.batch_size": 256})
+    trials = rounds_of(own, 50, 0.91) + rounds_of(other, 90, 0.91) + rounds_of(rival, 25, 0.85)
+    profiles = [profile_of(trials[0], variant, 0, 0, 1, 0, 4) for variant in (own, other)]
+    profiles[1] = profiles[1].model_copy(update={"variant": "other"})
+    assert {profile.diagnosis.try_next for profile in profiles} == {"train.batch_size=256"}
+    assert set(withdrawn(results_of(make_plan([own, other, rival]), trials, profiles))) == {"own"}
+
+
 def test_the_example_suggests_no_batch_of_1024_or_more():
     reasons = withdrawn(read_results(ROOT / "docs" / "example"))
     assert set(reasons) == {"batch-512", "batch-1024"}

@@ -4,6 +4,7 @@ from windtunnel.report import numbers as n
 from windtunnel.report.wording import named
 from windtunnel.study.plan import Variant
 from windtunnel.study.results import Results
+from windtunnel.study.verdicts.work import Work
 
 # A diagnosis doubles these, and with them the effective batch.
 _LARGER = ("train.batch_size=", "train.accumulation=")
@@ -23,8 +24,8 @@ def withdrawn(results: Results) -> dict[str, str]:
         if not (profile.diagnosis and (profile.diagnosis.try_next or "").startswith(_LARGER)):
             continue
         own = variants[profile.variant]
-        reached = [other for other in lost if _batch(other) <= 2 * _batch(own) and _same_task(own, other)]
-        if reached:
+        alike = [other for other in lost if Work.of(other.config) == Work.of(own.config)]
+        if reached := [other for other in alike if _batch(other) <= 2 * _batch(own)]:
             first = min(reached, key=_batch)
             evidence = f"{named(first.name)} lost accuracy at an effective batch of {n.whole(_batch(first))}"
             reasons[own.name] = f"A larger batch is not suggested, as {evidence}."
@@ -33,8 +34,3 @@ def withdrawn(results: Results) -> dict[str, str]:
 
 def _batch(variant: Variant) -> int:
     return variant.config.effective_batch
-
-
-def _same_task(one: Variant, other: Variant) -> bool:
-    tasks = [(variant.config.model, variant.config.data.source, variant.train_samples) for variant in (one, other)]
-    return tasks[0] == tasks[1]
