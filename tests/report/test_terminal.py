@@ -29,7 +29,7 @@ def test_the_table_fits_80_columns_with_every_interval_whole(sample, printed):
     assert max(map(cell_len, table.splitlines())) <= 80
     for variant in summary.variants[1:]:
         if variant.pairs > 1:
-            assert f"{variant.speedup.estimate:.2f}× {variant.time_verdict}" in table
+            assert f"{variant.speedup.estimate:.2f}×, {variant.time_verdict}" in table
             low, high = variant.speedup.low, variant.speedup.high
             digits = 3 if f"{low:.2f}" == f"{high:.2f}" else 2
             assert f"({low:.{digits}f} to {high:.{digits}f})" in table
@@ -54,15 +54,15 @@ def test_it_prints_to_an_ascii_log_without_loading_matplotlib():
     env = os.environ | {"PYTHONIOENCODING": "ascii"}
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], env=env, capture_output=True)
     assert done.returncode == 0, done.stderr
-    assert b"x faster" in done.stdout
+    assert b"x, faster" in done.stdout
 
 
 def test_rungs_and_effects_follow_the_variants(printed):
     ladder, grid = SAMPLES["awkward"]().summary, SAMPLES["grid"]().summary
     rungs = printed(ladder).partition("Rung, against the one before")[2]
-    assert f"{ladder.rungs[-1].speedup.estimate:.2f}× {ladder.rungs[-1].time_verdict}" in rungs
+    assert f"{ladder.rungs[-1].speedup.estimate:.2f}×, {ladder.rungs[-1].time_verdict}" in rungs
     main, _, interactions = printed(grid).partition("Main effect")[2].partition("Interaction")
-    assert f"train.amp: off → bf16 {grid.main_effects[0].speedup.estimate:.2f}× faster" in " ".join(main.split())
+    assert f"train.amp: off → bf16 {grid.main_effects[0].speedup.estimate:.2f}×, faster" in " ".join(main.split())
     shown = interactions.count("overlap") + interactions.count("help each other")
     assert shown > 0
     assert f"Only in the report: {len(grid.interactions) - shown} interaction" in interactions

@@ -123,7 +123,8 @@ def _clear_interactions(summary: Summary) -> list[Effect]:
 
 
 def _compared(one: Comparison | Effect, time: str, accuracy: str, synthetic: bool) -> list[Text]:
-    speed = _judged(n.times(one.speedup.estimate), time, wording.speedup_range(one.speedup))
+    ratio = n.times(one.speedup.estimate) + "," * bool(time)  # "0.16× slower" would read as a small loss
+    speed = _judged(ratio, time, wording.speedup_range(one.speedup))
     change = _judged(n.points(one.accuracy_change.estimate), accuracy, wording.change_range(one.accuracy_change))
     if isinstance(one, Comparison) and "test_set" in one.differs_in:
         change = Text("not compared")
