@@ -119,6 +119,12 @@ def grid():
     return results_of(make_plan(variants, machine=make_machine(*[(9, 0)] * 8)), trials, profiles)
 
 
+def thinned(*cells):
+    """Some of a 2 x 2 grid, each named by its two levels."""
+    variants = [make_variant(name, cell=dict(zip("xy", name, strict=True))) for name in cells]
+    return results_of(make_plan(variants), [trial for variant in variants for trial in rounds_of(variant, 50)])
+
+
 def awkward():
     """A ladder in fp16 of two rounds, with a failure, noise, and markup wherever a user's text goes."""
     variants = [make_variant(name, {"train.amp": "fp16"}, notices=(f"Notice of {name}",)) for name in AWKWARD]

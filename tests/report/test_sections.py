@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from builders import make_observed, make_plan, make_variant
 from programs import ROOT
-from report.samples import SAMPLES, results_of, rounds_of, simple
+from report.samples import SAMPLES, results_of, rounds_of, simple, thinned
 
 from windtunnel.config.params import Params
 from windtunnel.report.content.commands import commands
@@ -145,3 +145,18 @@ def test_scaling_shows_each_interval_of_the_summary():
         for panel, field in zip(chart.panels, ("speedup", "efficiency"), strict=True):
             intervals = [getattr(row, field) for row in rows]
             assert [(m.estimate, *m.bounds) for m in panel.marks] == [(i.estimate, i.low, i.high) for i in intervals]
+
+
+@pytest.mark.parametrize(
+    ("cells", "drawn", "lacking"),
+    [
+        (("00", "01", "10", "11"), {"main-effects", "interactions"}, None),
+        (("00", "01", "10"), {"main-effects"}, "x: 0 → 1 with y: 0 → 1."),
+        (("00", "11"), set(), "x: 0 → 1, y: 0 → 1 and x: 0 → 1 with y: 0 → 1."),
+    ],
+)
+def test_an_effect_without_variants_to_compare_is_named_and_not_drawn(cells, drawn, lacking):
+    results = thinned(*cells)
+    assert charts(results).keys() & {"main-effects", "interactions"} == drawn
+    said = re.search(r"no round has the variants to compare: (.*)", to_markdown(describe(results)))
+    assert (said and said[1]) == lacking

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from report.samples import SAMPLES, simple
+from report.samples import SAMPLES, simple, thinned
 from rich.cells import cell_len
 
 from windtunnel.report.terminal import answer, print_verdicts
@@ -74,3 +74,10 @@ def test_an_unresolved_variant_gets_one_short_line(printed):
     assert b.time_more_rounds == 1
     rounds = f"time (about 1 more round) and accuracy (about {b.accuracy_more_rounds} more rounds)"
     assert [line for line in printed(summary).splitlines() if "Unresolved" in line] == [f"Unresolved (b): {rounds}."]
+
+
+def test_effects_without_variants_to_compare_are_not_called_unresolved(printed):
+    effects = printed(thinned("00", "10", "11").summary).partition("Main effect")[2]
+    assert "x: 0 → 1" in effects and "y: 0 → 1" in effects
+    assert "interaction" not in effects
+    assert "Main effect" not in printed(thinned("00", "11").summary)

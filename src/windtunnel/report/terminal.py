@@ -113,7 +113,7 @@ def _steps(summary: Summary) -> dict[str, list[Row]]:
 
     return {
         "Rung, against the one before": [*map(rung, summary.rungs)],
-        "Main effect": [*map(effect, summary.main_effects)],
+        "Main effect": [effect(one) for one in summary.main_effects if one.measured],
         "Interaction": [*map(effect, _clear_interactions(summary))],
     }
 
@@ -123,7 +123,7 @@ def _clear_interactions(summary: Summary) -> list[Effect]:
 
 
 def _compared(one: Comparison | Effect, time: str, accuracy: str, synthetic: bool) -> list[Text]:
-    ratio = n.times(one.speedup.estimate) + "," * bool(time)  # "0.16× slower" would read as a small loss
+    ratio = n.times(one.speedup.estimate) + "," * bool(time)  # "0.16x slower" would read as a small loss
     speed = _judged(ratio, time, wording.speedup_range(one.speedup))
     change = _judged(n.points(one.accuracy_change.estimate), accuracy, wording.change_range(one.accuracy_change))
     if isinstance(one, Comparison) and "test_set" in one.differs_in:
@@ -141,7 +141,7 @@ def _footnotes(summary: Summary) -> Iterator[str]:
     if any(variant.speedup.low is not None for variant in others):
         yield f"In brackets: 95% intervals. Allowed loss of accuracy: {wording.allowed_loss(summary.rules)}."
         yield "Verdicts have bounds of their own, which the report and `judge --json` give."
-    if hidden := len(summary.interactions) - len(_clear_interactions(summary)):
+    if hidden := sum(one.measured for one in summary.interactions) - len(_clear_interactions(summary)):
         yield f"Only in the report: {n.counted(hidden, 'interaction')} with no clear effect on time."
     groups = {
         "Unresolved": [(v.name, text) for v in others if v.finished and (text := _unsettled(v))],

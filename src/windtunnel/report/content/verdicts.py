@@ -54,14 +54,17 @@ def rungs(summary: Summary) -> list[Block]:
 def effects(summary: Summary) -> list[Block]:
     main = "Each change on its own, averaged over the other factors."
     both = "What two changes give together, over what they give apart: at 1× they are independent."
-    return [
+    charts = [
         *_effects("main-effects", "Change", main, summary.main_effects, summary),
         *_effects("interactions", "Two changes together", both, summary.interactions, summary),
     ]
+    lacking = [wording.effect_name(one) for one in (*summary.main_effects, *summary.interactions) if not one.measured]
+    why = f"Not measured, as no round has the variants to compare: {n.listed(lacking)}."
+    return [*charts, *[Paragraph(why)] * bool(lacking)]
 
 
-def _effects(name: str, heading: str, caption: str, found: Sequence[Effect], summary: Summary) -> list[Block]:
-    if not found:
+def _effects(name: str, heading: str, caption: str, wanted: Sequence[Effect], summary: Summary) -> list[Block]:
+    if not (found := [effect for effect in wanted if effect.measured]):
         return []
     synthetic = any(map(timing_only, summary.variants))
     rows, marks = [], []
@@ -70,7 +73,7 @@ def _effects(name: str, heading: str, caption: str, found: Sequence[Effect], sum
         rows.append((wording.effect_name(effect), f"{n.counted(effect.rounds, 'round')}{left_out}"))
         speed = _speed(effect.speedup, effect.time_verdict, wording.effect_verdict(effect))
         marks.append((speed, TIMING_ONLY if synthetic else _change(effect.accuracy_change, "")))
-    caption += f" Lines are 95% intervals.{' The verdicts need wider bounds.' * (len(found) > 1)}"
+    caption += f" Lines are 95% intervals.{' The verdicts need wider bounds.' * (len(wanted) > 1)}"
     title = name.replace("-", " ").capitalize()
     panels = _panels(marks, summary.rules, judges_accuracy=False)
     return explained([Forest(name, title, caption, heading, rows, panels)], caption)

@@ -161,6 +161,11 @@ class Effect(Frozen):
     time_verdict: TimeVerdict
     accuracy_change: Interval  # 95%
 
+    @property
+    def measured(self) -> bool:
+        """If not, no round has the variants to compare."""
+        return self.speedup.estimate is not None or self.accuracy_change.estimate is not None
+
 
 class Scaling(Frozen):
     """A variant against its counterpart on the fewest GPUs. The intervals are 95%, and decide no verdict."""
