@@ -6,10 +6,10 @@ Its training and its clock are unchanged. The working folder must hold the data,
 """
 
 import json
-import runpy
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any
 
 import torch
@@ -33,11 +33,21 @@ def airbench96(script: Script) -> Callable[[], object]:
     return lambda: script["main"](1, settings, *models)
 
 
+def imported(path: str) -> Script:
+    """As a module, which torch 2.11's compiler may import again by name."""
+    spec = spec_from_file_location("peer", path)
+    if spec is None or spec.loader is None:
+        sys.exit(f"{path} is not a Python script.")
+    sys.modules[spec.name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return vars(module)
+
+
 def main() -> None:
     recipe, path = sys.argv[1:]
     reported: dict[str, Any] = {}
     with redirect_stdout(sys.stderr):
-        script = runpy.run_path(path)["main"].__globals__
+        script = imported(path)
         script["print_training_details"] = lambda values, is_final_entry: reported.update(values)
         run = {"sprint94": hiverge, "sprint96": airbench96}[recipe](script)
     for _ in sys.stdin:

@@ -32,6 +32,7 @@ from windtunnel.training.views import Views
 from windtunnel.training.whitening import some_images, whiten
 
 FIRST_SEED = 100_000  # the recipes were tuned on lower ones
+REST_SECONDS = 3.0  # before each run of a pair: hiverge's own loop lets the card cool for about as long
 
 
 class Run(NamedTuple):
@@ -101,9 +102,11 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, help="its script; without it, only the recipe runs")
     parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help="absolute paths")
     parser.add_argument("--runs", type=int, default=50, help="of the recipe, each with a new seed")
-    parser.add_argument("--peer-runs", type=int, default=10, help="each straight after one of the recipe's first")
+    parser.add_argument("--peer-runs", type=int, default=10, help="each after one of the recipe's first")
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     options = parser.parse_args()
+    if options.peer and not options.peer.is_file():
+        parser.error(f"--peer: there is no file {options.peer}")
     settings = [f"study={options.recipe}", "data.name=cifar10", *options.overrides]
     plan = plan_of(settings, None)
     dataset = prepare(plan.variants[0].config.data.source, Project.here())
@@ -116,8 +119,12 @@ def main() -> None:
         sprint(trainer, 0)
         ours, theirs = [], []
         for number in range(options.runs):
+            rival = peer if number < options.peer_runs else None
+            time.sleep(REST_SECONDS if rival else 0)
             ours.append(sprint(trainer, options.first_seed + number))
-            theirs += [peer.run()] if peer and number < options.peer_runs else []
+            if rival:
+                time.sleep(REST_SECONDS)
+                theirs.append(rival.run())
         if peer:
             peer.process.communicate()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: median (range) of times, mean of accuracies")
