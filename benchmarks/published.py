@@ -38,6 +38,7 @@ from windtunnel.study.plan import NotRun
 from windtunnel.study.record import Noise, Trial
 from windtunnel.study.results import read_results
 from windtunnel.study.verdicts.means import mean, timed
+from windtunnel.study.verdicts.work import for_timing_only
 
 ROOT = Path(__file__).parents[1]
 CHECKOUT = Project(ROOT, ROOT)
@@ -52,7 +53,9 @@ have a dozen steps or fewer, so the wait for its first batch counts against larg
 set-up, and its accuracy, often on 1,000 held-out images, says little.
 
 Windtunnel's loader resizes CIFAR on the GPU, and so has less to do and to copy than one that resizes with PIL. Loader
-workers and pinned memory may therefore matter less here than in the sources.
+workers and pinned memory may therefore matter less here than in the sources. Without a CUDA graph, small steps run at
+the host's pace, which drifts. A ratio from one round can be off by as much as its trials' epochs differ, or more.
+`tuned` found its fused kernels compiled.
 
 {state}
 
@@ -60,7 +63,9 @@ workers and pinned memory may therefore matter less here than in the sources.
 
 ```sh
 python benchmarks/published.py run                # every study at brief scale; the same command carries on
-python benchmarks/published.py run --scale full   # as published, which takes days
+python benchmarks/published.py run --scale full   # as published, which takes days; --again repeats what is kept
+# ResNet-50 for its 30 epochs, only with the switches off, on and tuned:
+python benchmarks/published.py run benchmarks/studies/nokhwal-resnet50-cifar10.yaml --scale full -S repeats=1
 ```"""
 
 
@@ -73,6 +78,7 @@ class Row(Frozen):
     accuracy: float | None  # None if it was timing only
     peak_gpu_bytes: int | None
     noise: tuple[Noise, ...]
+    epoch_rates: tuple[float, ...] = ()  # images/s of its slowest and fastest epoch, if it had several
 
 
 class Kept(Frozen):
@@ -140,7 +146,7 @@ def keep(folder: Path, docs: Path) -> None:
     if ours is None or not ours.source or not plan.scale or ours.claims != plan.claims:
         raise BadInput(f"{folder} is not of a published study as studies/ has it now. Run the study again.")
     made_up = Path(plan.params.data.path or "").name == MADE_UP
-    unscored = {variant.name for variant in plan.variants if variant.timing_only or made_up}
+    unscored = {variant.name for variant in plan.variants} if made_up else for_timing_only(plan)
     last = max((trial.origin for trial in trials), key=lambda origin: origin.started)
     kept = Kept(
         study=plan.study,
@@ -160,11 +166,13 @@ def keep(folder: Path, docs: Path) -> None:
 
 
 def _row(trial: Trial, unscored: bool) -> Row:
+    rates = [epoch.samples_seen / epoch.epoch / epoch.seconds for epoch in trial.epochs] if timed(trial) else []
     return Row(
         **trial.model_dump(include={"variant", "seed", "status", "peak_gpu_bytes", "noise"}),
         seconds=trial.seconds.total if timed(trial) else None,
         images_per_second=trial.images_per_second if timed(trial) else None,
         accuracy=None if unscored else trial.accuracy,
+        epoch_rates=(min(rates), max(rates)) if len(rates) > 1 else (),
     )
 
 
@@ -221,6 +229,9 @@ def _run(kept: Kept) -> Iterator[str]:
     limits = ", timing only" * kept.timing_only + ", on a slice of the data" * kept.sliced
     images = f"{n.listed([n.whole(count) for count in kept.train_samples])} {'made-up ' * kept.made_up}training images"
     left_out = gathered(((variant.name, variant.reason) for variant in kept.not_run), 0, most=2)
+    names = dict.fromkeys(row.variant for row in kept.trials)
+    tried, whole = len(names) + len(kept.not_run), len(study(kept.study, kept.scale).entries)
+    limits += f", with {tried} of its {whole} variants" * (tried < whole)
     yield " ".join(
         [
             f"At {kept.scale} scale ({images}){limits}, on {hardware} with torch {machine.libraries.get('torch')},",
@@ -228,7 +239,6 @@ def _run(kept: Kept) -> Iterator[str]:
             *(f"Not run ({names}): {reason}." for names, reason in left_out),
         ]
     )
-    names = dict.fromkeys(row.variant for row in kept.trials)
     rows = [_variant(name, [row for row in kept.trials if row.variant == name]) for name in names]
     yield _table(["variant", "trials", "mean total time", "steady images/s", "accuracy", "peak GPU memory"], rows)
 
@@ -237,11 +247,13 @@ def _variant(name: str, rows: Sequence[Row]) -> list[str]:
     done = [row for row in rows if row.status == "ok"]
     remarks = [*dict.fromkeys(ENDINGS[row.status] for row in rows if row.status != "ok")]
     remarks += ["noisy"] * any(row.noise for row in done)
+    rates = [rate for row in done for rate in row.epoch_rates]
+    spread = f" (epochs: {n.whole(min(rates))} to {n.whole(max(rates))})" if rates else ""
     return [
         f"`{name}`",
         "; ".join([f"{len(done)} of {len(rows)}" if len(done) < len(rows) else str(len(done)), *remarks]),
         n.duration(mean(row.seconds for row in done)),
-        n.whole(mean(row.images_per_second for row in done)),
+        n.whole(mean(row.images_per_second for row in done)) + spread,
         n.percent(mean(row.accuracy for row in done)),
         n.size(mean(row.peak_gpu_bytes for row in done)),
     ]

@@ -146,3 +146,23 @@ def test_made_up_images_are_kept_as_timing_only(script, plan_for, project, tmp_p
     script.keep(tmp_path / "out", tmp_path)
     said = script.page(tmp_path).partition("### `nicka-imagenet-amp`")[2].partition("###")[0]
     assert ("made-up training images), timing only" in said, "93.10%" in said) == (made_up, not made_up)
+
+
+def test_the_page_shows_a_drifting_rate_and_a_part_of_a_study(script, plan_for, tmp_path):
+    plan = plan_for(f"study={ROOT / 'benchmarks' / 'studies' / RESNET}.yaml", "scale=full", machine=MACHINES[1])
+    trials = [make_trial(variant, 0, 100, 0.931, setup=0) for variant in plan.variants]  # 3 s an epoch
+    *steady, last = trials[0].epochs
+    trials[0] = trials[0].model_copy(update={"epochs": (*steady, last.model_copy(update={"seconds": 2.0}))})
+    write_results(tmp_path / "out", plan, trials, [])
+    script.keep(tmp_path / "out", tmp_path)
+    said = script.page(tmp_path)
+    assert "with 3 of its 9 variants" in said
+    assert (said.count("(epochs: 16,667 to 25,000)"), said.count("(epochs: 16,667 to 16,667)")) == (1, 2)
+
+
+def test_a_run_for_timing_only_keeps_no_accuracy_as_its_report_shows_none(script, plan_for, tmp_path):
+    plan = plan_for("study=nicka-pretrained-cifar10", "measure.timing_only=true", machine=MACHINES[1])
+    write_results(tmp_path / "out", plan, [make_trial(variant, 0, 10, 0.931) for variant in plan.variants], [])
+    script.keep(tmp_path / "out", tmp_path)
+    said = script.page(tmp_path)
+    assert "`scratch model.name=resnet18 epochs=1` | 1 |" in said and "93.10%" not in said
