@@ -60,7 +60,7 @@ def effects(summary: Summary) -> list[Block]:
     ]
     lacking = [wording.effect_name(one) for one in (*summary.main_effects, *summary.interactions) if not one.measured]
     why = f"Not measured, as no round has the variants to compare: {n.listed(lacking)}."
-    return [*charts, *[Paragraph(why)] * bool(lacking)]
+    return [*charts, *[Paragraph(why, aside=True)] * bool(lacking)]
 
 
 def _effects(name: str, heading: str, caption: str, wanted: Sequence[Effect], summary: Summary) -> list[Block]:
