@@ -19,14 +19,16 @@ def withdrawn(results: Results) -> dict[str, str]:
         if one.accuracy_verdict == "lost" and not one.differs_in
         if _batch(variants[one.name]) > _batch(variants[one.against])
     ]
+    smallest: dict[Work, Variant] = {}
+    for variant in sorted(lost, key=_batch):
+        smallest.setdefault(Work.of(variant.config), variant)
     reasons = {}
     for profile in results.profiles:
         if not (profile.diagnosis and (profile.diagnosis.try_next or "").startswith(_LARGER)):
             continue
         own = variants[profile.variant]
-        alike = [other for other in lost if Work.of(other.config) == Work.of(own.config)]
-        if reached := [other for other in alike if _batch(other) <= 2 * _batch(own)]:
-            first = min(reached, key=_batch)
+        first = smallest.get(Work.of(own.config))
+        if first and _batch(first) <= 2 * _batch(own):
             evidence = f"{named(first.name)} lost accuracy at an effective batch of {n.whole(_batch(first))}"
             reasons[own.name] = f"A larger batch is not suggested, as {evidence}."
     return reasons
