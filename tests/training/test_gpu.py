@@ -44,6 +44,7 @@ def repeatable_matrix_products(monkeypatch):
         ("caching", {}),
         ("reporting", {}),
         ("resnet18", KERNELS),
+        ("deep_overflowing", KERNELS | {"optim.name": "muon", "optim.lr": 1e-4}),
         ("tiny", KERNELS | {"data.test_views": 6, "data.view_share": 0.5, "optim.average": 0.9}),
         ("tiny", KERNELS | {"train.accumulation": 2, "train.fused_optimizer": False, "data.cutout": 2}),
     ],
@@ -61,7 +62,7 @@ def test_graph_and_eager_steps_agree(harness, model, changes):
 def test_evaluation_is_a_graph_too_unless_it_waits_for_the_gpu(harness, model, changes):
     trainer = harness.trainer(TUNED | changes, model)
     trainer.warm_up()
-    assert (trainer.evaluate.replay is None) == (model == "reporting")
+    assert set(trainer.evaluate.replays) == (set() if model == "reporting" else {True, False})
     assert all(module.training for module in trainer.model.modules())
 
 

@@ -50,7 +50,7 @@ class Evaluation:
     def __init__(self, objective: Objective, feed: Feed, passes: Passes, classes: int, ranks: Ranks) -> None:
         self.objective, self.feed, self.passes = objective, feed, passes
         self.classes, self.ranks = classes, ranks
-        self.replay: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self.replays: dict[bool, Callable[[torch.Tensor], torch.Tensor]] = {}  # by `mixed`
 
     def __call__(self, mixed: bool, views: Views = ONE_VIEW, alive: Callable[[], None] = lambda: None) -> Scores:
         # Each rank has its own BatchNorm statistics. The first rank's are saved, so they are the ones scored.
@@ -79,15 +79,17 @@ class Evaluation:
 
     def capture(self, graph: GraphStep) -> None:
         """After `warm_up`. A model that works on the host only when it is scored goes on being scored without one."""
-        images, score = self._first_batch().images, partial(self.objective.scores, mixed=True)
-        with evaluating(self.objective):
-            try:
-                with refusing_host_work(self.objective):
-                    score(images)
-            except CannotUse:
-                return
-        with evaluating(self.objective):  # anew, so that the graph fills the layers' caches itself
-            self.replay = graph.recorded(score, images)
+        images = self._first_batch().images
+        for mixed in (True, False):  # the last score too, which would otherwise need memory beside the steps'
+            score = partial(self.objective.scores, mixed=mixed)
+            with evaluating(self.objective):
+                try:
+                    with refusing_host_work(self.objective):
+                        score(images)
+                except CannotUse:
+                    return
+            with evaluating(self.objective):  # anew, so that the graph fills the layers' caches itself
+                self.replays[mixed] = graph.recorded(score, images)
 
     def amp_diagnostics(self) -> AmpDiagnostics | None:
         if self.objective.half_type is None:
@@ -101,7 +103,7 @@ class Evaluation:
         )
 
     def _scores(self, images: torch.Tensor, mixed: bool) -> torch.Tensor:
-        return self.replay(images) if mixed and self.replay else self.objective.scores(images, mixed)
+        return self.replays[mixed](images) if mixed in self.replays else self.objective.scores(images, mixed)
 
     def _batches(self, passes: Passes, alive: Callable[[], None]) -> Iterator[Batch]:
         self.feed.start(passes)

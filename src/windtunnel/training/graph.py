@@ -52,14 +52,19 @@ class GraphStep:
         inputs = feed if feed.capturable else FixedFeed([feed.next(size) for size in shape.sizes])
 
         def work() -> None:
+            _reserve_in_one_piece(needed)
             self.step.passes(shape, inputs)
             if self._gradients is None:
                 self.step.update()
             else:
                 self._gradients.collect()
 
+        self.step.update.optimizer.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
         with refusing_host_work(self.step.objective):
             self.step.passes(shape, inputs)
+        needed = 0 if self._graphs else torch.cuda.max_memory_allocated() - held
         self._graphs[shape, feed] = self._record(work), inputs
         if self._gradients is not None and self.step.update.fused and self._update is self.step.update:
             self._update_graph = self._record(self.step.update)
@@ -83,6 +88,12 @@ class GraphStep:
         with blaming(KEY), torch.cuda.graph(graph, self._pool, self.stream, "thread_local"):
             work()
         return graph
+
+
+def _reserve_in_one_piece(size: int) -> None:
+    """Reserved tensor by tensor, the small ones that a backward pass frees could never make room for a large one."""
+    if torch.cuda.memory_stats().get("max_split_size") == -1:  # the user has not forbidden cutting large pieces up
+        torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
 class _FlatGradients:

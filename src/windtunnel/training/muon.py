@@ -36,13 +36,16 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
     linear, cubic, quintic = _POLYNOMIAL
-    quick = matrices.is_cuda and torch.cuda.get_device_capability() >= (8, 0)
-    levelled = (matrices / _norms(matrices).clamp(min=1e-20)).to(torch.bfloat16 if quick else matrices.dtype)
+    levelled = (matrices / _norms(matrices).clamp(min=1e-20)).to(_quick_type(matrices))
     for _ in range(ITERATIONS):
         square = levelled @ levelled.mT
         factor = torch.baddbmm(square, square, square, beta=cubic, alpha=quintic)
         levelled = torch.baddbmm(levelled, factor, levelled, beta=linear)
     return levelled.to(matrices.dtype)
+
+
+def _quick_type(like: Tensor) -> torch.dtype:
+    return torch.bfloat16 if like.is_cuda and torch.cuda.get_device_capability() >= (8, 0) else like.dtype
 
 
 def _norms(matrices: Tensor) -> Tensor:
@@ -62,9 +65,11 @@ class Muon(torch.optim.Optimizer):
         config: OptimConfig,
         lr: Tensor | float,
         fused: bool,
+        kernels: bool = False,
     ) -> None:
         super().__init__(weights, {"lr": lr, "fused": fused})
         self.config, self._step_supports_amp_scaling = config, fused
+        self.kernels = kernels and fused
         taken = set(map(id, hidden))
         self.rest = [weight for weight in weights if id(weight) not in taken]
         self.alike: dict[torch.Size, list[nn.Parameter]] = defaultdict(list)
@@ -108,6 +113,8 @@ class Muon(torch.optim.Optimizer):
         # The order of a matrix's columns does not matter, so they are taken as they lie in memory.
         axes = [0, *sorted(range(1, weights[0].dim()), key=weights[0].stride, reverse=True)]
         lists = [[tensor.permute(axes) for tensor in each] for each in (weights, buffers, gradients)]
+        if self.kernels and self._turned_by_kernels(lists, lr, scale, overflowed):
+            return
         before, velocity, gradient = (torch.stack(each).flatten(2) for each in lists)
         if scale is not None:
             gradient /= scale
@@ -118,6 +125,21 @@ class Muon(torch.optim.Optimizer):
         for targets, old, new in ((lists[0], before, after), (lists[1], velocity, faster)):
             kept = new if overflowed is None else torch.where(overflowed.bool(), old, new)
             torch._foreach_copy_(targets, kept.unflatten(2, targets[0].shape[1:]).unbind())
+
+    def _turned_by_kernels(
+        self, lists: list[list[Tensor]], lr: Tensor | float, scale: Tensor | None, overflowed: Tensor | None
+    ) -> bool:
+        from windtunnel.kernels import turn
+
+        weights, velocities, gradients = lists
+        if not (isinstance(lr, Tensor) and all(map(turn.takes, [*weights, *velocities]))):
+            return False
+        ahead = weights[0].new_empty((len(weights), *weights[0].shape), dtype=_quick_type(weights[0])).flatten(2)
+        for gradient, velocity, one in zip(gradients, velocities, ahead, strict=True):
+            turn.accelerate(gradient.contiguous(), velocity, one, self.config.muon_momentum, scale, overflowed)
+        for weight, direction in zip(weights, orthogonalised(ahead).contiguous(), strict=True):
+            turn.move(weight, direction, lr, overflowed)
+        return True
 
 
 def _side_by_side(jobs: list[Callable[[], None]], streams: list[torch.cuda.Stream]) -> None:

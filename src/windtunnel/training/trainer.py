@@ -51,8 +51,8 @@ class Trainer:
         self.model = self._model(job.model)
         self.objective = Objective(self.model, self.config, self.shapes[0].sizes[0])
         rates = rate_table(self.config.optim, train.epochs, len(self.shapes))
-        classes, scaled = len(self.info.classes), train.amp == "fp16"
-        self.update = Update(self.model, self.config.optim, rates, train.fused_optimizer, scaled, classes)
+        classes = len(self.info.classes)
+        self.update = Update(self.model, self.config.optim, train, rates, classes)
         self.step = Step(self.objective, self.update, ranks)
         self.graph = GraphStep(self.step, ranks) if train.cuda_graph else None
         self.run_step: Callable[[StepShape, Feed], None] = self.graph or self.step

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from windtunnel.config.resolved import OptimConfig
+from windtunnel.config.resolved import OptimConfig, TrainConfig
 from windtunnel.training.average import Average
 from windtunnel.training.muon import Muon, hidden_weights
 
@@ -13,8 +13,9 @@ class Update:
     """With a fused optimiser all of it runs on the device, so it never waits and a CUDA graph can hold it."""
 
     def __init__(
-        self, model: nn.Module, config: OptimConfig, rates: np.ndarray, fused: bool, scaled: bool, classes: int
+        self, model: nn.Module, config: OptimConfig, train: TrainConfig, rates: np.ndarray, classes: int
     ) -> None:
+        fused, scaled = train.fused_optimizer, train.amp == "fp16"
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.clip, self.fused = config.clip, fused
         self._clip_ = nn.utils.clip_grad_norm_ if config.clip_by == "norm" else nn.utils.clip_grad_value_
@@ -28,7 +29,7 @@ class Update:
         self.rate = self.rates[0].clone()
         self.taken = torch.zeros(1, dtype=torch.int64, device=home)  # steps that were not skipped
         self.hidden = hidden_weights(model, classes) if config.name == "muon" else []
-        self.optimizer = _optimizer(self.weights, self.hidden, config, self.rate if fused else config.lr, fused)
+        self.optimizer = _optimizer(self.weights, self.hidden, config, train, self.rate if fused else config.lr)
         self.average = None if config.average is None else Average(model, config.average)
 
     def __call__(self) -> None:
@@ -64,10 +65,11 @@ class Update:
 
 
 def _optimizer(
-    weights: list[nn.Parameter], hidden: list[nn.Parameter], config: OptimConfig, lr: Tensor | float, fused: bool
+    weights: list[nn.Parameter], hidden: list[nn.Parameter], config: OptimConfig, train: TrainConfig, lr: Tensor | float
 ) -> torch.optim.Optimizer:
+    fused = train.fused_optimizer
     if config.name == "muon":
-        return Muon(weights, hidden, config, lr, fused)
+        return Muon(weights, hidden, config, lr, fused, train.fused_kernels)
     choice = fused or None  # False would also turn off the default multi-tensor kernels
     if config.name != "sgd":
         kind = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW

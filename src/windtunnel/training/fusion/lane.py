@@ -1,7 +1,7 @@
 """Takes the convolutions' work on their weights out of the chain of layers.
 
 No layer waits for a weight's gradient, so that is computed on a second stream: its arithmetic runs while the norm
-before it moves memory. The weights are cast to half precision all at once.
+before it moves memory. The weights are cast to half precision all at once, and their gradients back.
 """
 
 from typing import Any
@@ -38,7 +38,11 @@ class Lane:
     def finish(self) -> None:
         """After a backward pass."""
         self._wait()
-        for weight, gradient in self._gradients:
+        if not self._gradients:
+            return
+        weights, halves = zip(*self._gradients, strict=True)
+        torch._foreach_copy_(gradients := [torch.empty_like(weight) for weight in weights], halves)
+        for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
         self._gradients.clear()
 
@@ -53,10 +57,9 @@ class Lane:
         self._wait()
         leaving = gradient(0) if wanted[0] else None
         if wanted[1]:
-            room = torch.empty_like(layer.weight)  # on this stream, which can reuse the activations' memory
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                self._gradients.append((layer.weight, room.copy_(gradient(1))))
+                self._gradients.append((layer.weight, gradient(1)))
             self._in_use = arriving, features
         return leaving
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from windtunnel.kernels import colours, norm
+from windtunnel.kernels import colours, narrow, norm
 from windtunnel.kernels.activation import Activation
 from windtunnel.training.fusion.lane import Lane
 
@@ -60,9 +60,28 @@ class Convolution(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         lane = self.shared.lane
-        if lane is None or not self.shared.kernels or features.dim() != 4 or _half_type(features) != lane.dtype:
+        if lane is None or not (self.shared.kernels and lane.admits(self.layer)):
+            return self.layer(features)
+        if features.dim() != 4 or _half_type(features) != lane.dtype:
             return self.layer(features)
         return lane.convolve(features, self.layer)
+
+
+class NarrowLayer(nn.Module):
+    """A convolution and the norm that pools its output. Where the kernel pools instead, the norm does not."""
+
+    def __init__(self, layer: nn.Conv2d, pooling: NormLayer) -> None:
+        super().__init__()
+        self.layer, self.pooling, self.shared = layer, pooling, pooling.shared
+        self.convolution = Convolution(layer, self.shared)
+        self.norm = NormLayer(pooling.layer, pooling.activation, False, self.shared)
+
+    def forward(self, features: Tensor) -> Tensor:
+        dtype = _half_type(features)
+        if dtype is None or not (self.shared.kernels and narrow.takes(features, self.layer)):
+            return self.pooling(self.convolution(features), None)
+        self.shared.ran.add(self.layer)
+        return self.norm(narrow.fused(features, self.layer, dtype), None)
 
 
 def _half_type(like: Tensor) -> torch.dtype | None:

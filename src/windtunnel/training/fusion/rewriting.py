@@ -8,9 +8,9 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from windtunnel.kernels import colours
+from windtunnel.kernels import colours, narrow
 from windtunnel.kernels.activation import Activation
-from windtunnel.training.fusion.layers import ColourLayer, Convolution, NormLayer, Shared, second_reader
+from windtunnel.training.fusion.layers import ColourLayer, Convolution, NarrowLayer, NormLayer, Shared, second_reader
 from windtunnel.training.fusion.tracing import unhooked
 
 _ACTIVATIONS: dict[Any, Activation] = {
@@ -68,6 +68,8 @@ class _Editor:
         layer, run = self.layer(node, nn.Conv2d), [node]
         if colours.suits(layer):
             self._replace(run, ColourLayer(layer, self._take_activation(run), self.shared), node.args)
+        elif narrow.suits(layer) and (pooling := self._pooling_norm(node)):
+            self._replace([node, node.next], NarrowLayer(layer, pooling), node.args)
         elif self.shared.lane is not None and self.shared.lane.admits(layer):
             self._replace(run, Convolution(layer, self.shared), node.args)
 
@@ -79,6 +81,11 @@ class _Editor:
                 last = max(readers)
                 with self.graph.inserting_before(last):
                     last.replace_input_with(node, self.graph.call_function(second_reader, (node,)))
+
+    def _pooling_norm(self, node: fx.Node) -> NormLayer | None:
+        """If one follows at once, and nothing else reads the node."""
+        norm = self.layer(node.next, NormLayer)
+        return norm if norm is not None and norm.pool and _only_reader(node) is node.next else None
 
     def _halves(self, node: Any) -> bool:
         if (pool := self.layer(node, nn.MaxPool2d)) is None:
