@@ -16,6 +16,7 @@ from made_up import USUAL_COUNT, write_jpegs
 from peers import TimmLoop
 from timing import Work, plan_of, print_rates, take_turns, train_epochs, trainer_of
 
+from windtunnel.config.environment import FOR_GPU_DECODING
 from windtunnel.config.project import Project
 from windtunnel.data.catalog import prepare
 from windtunnel.data.feeds import FixedFeed
@@ -49,6 +50,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="0 only writes and checks the files")
     parser.add_argument("--compile-timm", action="store_true", help="its loader alone bounds what that can give")
     options = parser.parse_args()
+    os.environ |= FOR_GPU_DECODING  # as the launcher does, before CUDA starts
     write_jpegs(options.folder, options.images)
     sizes = [file.stat().st_size for file in (options.folder / "train").glob("*/*")]
     print(f"{len(sizes):,} training files of {np.mean(sizes) / 1e3:.0f} kB on average", flush=True)
@@ -63,7 +65,8 @@ def main() -> None:
     timm = TimmLoop(options.folder / "train", BATCH, len(os.sched_getaffinity(0)) - 1, options.compile_timm)
     epochs: dict[str, Work] = {"Windtunnel": partial(train_epochs, trainer), "synthetic rate": synthetic(trainer)}
     epochs |= {"timm loop": timm.epoch, "timm loader alone": timm.load}
-    timm.epoch()  # untimed: autotuning, and starting the workers
+    timm.warm_up()
+    train_epochs(trainer)  # untimed too: it pins its memory
     print_rates(take_turns(epochs, options.rounds), TARGETS)
 
 

@@ -112,17 +112,21 @@ class TimmLoop:
         self.model = torch.compile(model) if compiled else model
         self.optimizer = timm.optim.create_optimizer_v2(model, "sgd", lr=0.01, weight_decay=5e-4, fused=True)
 
+    def warm_up(self) -> None:
+        """Starts the workers, and lets cuDNN autotune."""
+        self._step(*next(iter(self.loader)))
+
     def epoch(self) -> int:
-        samples = 0
-        for images, labels in self.loader:
-            self.optimizer.zero_grad()
-            with torch.autocast("cuda", torch.bfloat16):
-                scores = self.model(images.contiguous(memory_format=torch.channels_last))
-                loss = functional.cross_entropy(scores, labels)
-            loss.backward()
-            self.optimizer.step()
-            samples += len(labels)
-        return samples
+        return sum(self._step(*batch) for batch in self.loader)
+
+    def _step(self, images: Tensor, labels: Tensor) -> int:
+        self.optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            scores = self.model(images.contiguous(memory_format=torch.channels_last))
+            loss = functional.cross_entropy(scores, labels)
+        loss.backward()
+        self.optimizer.step()
+        return len(labels)
 
     def load(self) -> int:
         """No setting of the model or the optimiser can be faster than this."""

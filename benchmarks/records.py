@@ -5,7 +5,8 @@
 
 The two take turns, each in its own process. Both clocks cover whitening, augmentation, training and the evaluation of
 several views. Both leave out compiling, reading the data and drawing the first weights. Cold times run from starting a
-process with empty caches: to the end of the whole `windtunnel run`, and to the peer's first result.
+process with empty caches and the data on disk in its own format: to the end of the whole `windtunnel run`, and to the
+peer's first result.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,14 +42,14 @@ class Run(NamedTuple):
     single_view_accuracy: float
 
 
-def sprint(trainer: Trainer, seed: int) -> Run:
+def sprint(trainer: Trainer, seed: int, epochs: int | None = None) -> Run:
     config = trainer.config
     layer = restart(trainer, seed)
     torch.cuda.synchronize()
     began = time.perf_counter()
     if layer is not None:
         whiten(layer, some_images(trainer.feed, trainer.order, trainer.info.size))
-    train_epochs(trainer, config.train.epochs)
+    train_epochs(trainer, epochs or config.train.epochs)
     if trainer.update.average is not None:
         trainer.update.average.put_in_model()
     scores = trainer.evaluate(mixed=True, views=Views(config.data.test_views, config.data.view_share))
@@ -62,25 +63,29 @@ def empty_caches(home: Path) -> dict[str, str]:
 
 
 def cold_seconds(settings: Sequence[str], home: Path) -> float:
-    """In a new project, with the import of the data, MLflow and the report."""
+    """In a new project, with the planning and the report."""
+
+    def command(name: str, given: Iterable[str]) -> None:
+        words = [sys.executable, "-m", "windtunnel", name, *(word for setting in given for word in ("-S", setting))]
+        subprocess.run(words, cwd=home, env=empty_caches(home), stdout=sys.stderr, check=True)
+
     home.mkdir()
-    once = [word for setting in (*settings, "repeats=1", "measure.profile=false") for word in ("-S", setting)]
+    command("data", (setting for setting in settings if setting.startswith("data.")))
     began = time.perf_counter()
-    command = [sys.executable, "-m", "windtunnel", "run", *once]
-    subprocess.run(command, cwd=home, env=empty_caches(home), stdout=sys.stderr, check=True)
+    command("run", [*settings, "repeats=1", "measure.profile=false"])
     return time.perf_counter() - began
 
 
 class Peer:
-    def __init__(self, recipe: str, script: Path, dataset: Dataset, home: Path) -> None:
+    def __init__(self, recipe: str, script: Path, dataset: Dataset, home: Path, cold: bool) -> None:
         (home / "cifar10").mkdir(parents=True)
         for split in ("train", "test"):
             images, labels = (torch.from_numpy(np.array(part)) for part in dataset.split(split))
             saved = {"images": images, "labels": labels, "classes": list(dataset.info.classes)}
             torch.save(saved, home / "cifar10" / f"{split}.pt")
         command = [sys.executable, str(Path(__file__).with_name("record_holder.py")), recipe, str(script.resolve())]
-        began, pipe = time.perf_counter(), subprocess.PIPE
-        self.process = subprocess.Popen(command, cwd=home, env=empty_caches(home), stdin=pipe, stdout=pipe, text=True)
+        began, pipe, caches = time.perf_counter(), subprocess.PIPE, empty_caches(home) if cold else None
+        self.process = subprocess.Popen(command, cwd=home, env=caches, stdin=pipe, stdout=pipe, text=True)
         self.run()  # in no mean, as it may still compile
         self.cold_seconds = time.perf_counter() - began
 
@@ -104,6 +109,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=50, help="of the recipe, each with a new seed")
     parser.add_argument("--peer-runs", type=int, default=10, help="each after one of the recipe's first")
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    parser.add_argument("--warm", action="store_true", help="use the usual caches, and take no cold times")
     options = parser.parse_args()
     if options.peer and not options.peer.is_file():
         parser.error(f"--peer: there is no file {options.peer}")
@@ -111,12 +117,14 @@ def main() -> None:
     plan = plan_of(settings, None)
     dataset = prepare(plan.variants[0].config.data.source, Project.here())
     with tempfile.TemporaryDirectory() as home:
-        print(f"{options.recipe}, cold: {(cold := cold_seconds(settings, Path(home, 'ours'))):.1f} s", flush=True)
-        if peer := options.peer and Peer(options.recipe, options.peer, dataset, Path(home, "peer")):
+        if cold := None if options.warm else cold_seconds(settings, Path(home, "ours")):
+            print(f"{options.recipe}, cold: {cold:.1f} s", flush=True)
+        peer = options.peer and Peer(options.recipe, options.peer, dataset, Path(home, "peer"), not options.warm)
+        if peer and cold:
             print(f"peer, cold: {peer.cold_seconds:.1f} s; the ratio is {cold / peer.cold_seconds:.3f}", flush=True)
         trainer = trainer_of(plan)
         trainer.warm_up()
-        sprint(trainer, 0)
+        sprint(trainer, 0, epochs=1)
         ours, theirs = [], []
         for number in range(options.runs):
             rival = peer if number < options.peer_runs else None
@@ -125,6 +133,7 @@ def main() -> None:
             if rival:
                 time.sleep(REST_SECONDS)
                 theirs.append(rival.run())
+            print(ours[-1], f"peer: {theirs[-1]}" if rival else "", file=sys.stderr)
         if peer:
             peer.process.communicate()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: median (range) of times, mean of accuracies")

@@ -6,6 +6,7 @@ The contenders take turns, an epoch each, and each ratio is taken within a round
 """
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -20,10 +21,16 @@ from windtunnel.study.plan import Plan
 TARGETS = {"tutorial loop": 4.0, "stock ceiling": 1.1}
 
 
-def ours(plan: Plan) -> Work:
-    trainer = trainer_of(plan)
-    trainer.warm_up()
-    return partial(train_epochs, trainer)
+class Ours:
+    """One real training, an epoch at a call."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.trainer, self.done = trainer_of(plan), 0
+        self.trainer.warm_up()
+
+    def __call__(self) -> int:
+        self.done += 1
+        return train_epochs(self.trainer, first=self.done)
 
 
 def held() -> int:
@@ -36,17 +43,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--also", action="append", default=[], metavar="'KEY=VALUE ...'", help="one more contender")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--no-tutorial", action="store_true", help="leave out the slowest contender")
     options = parser.parse_args()
-    usual = ["data.name=cifar10", "model.name=resnet18", *options.overrides]
+    usual = ["data.name=cifar10", "model.name=resnet18", f"train.epochs={options.rounds + 1}", *options.overrides]
     plans = {f"Windtunnel, {extra or 'defaults'}": plan_of([*usual, *extra.split()]) for extra in ("", *options.also)}
     config = plans["Windtunnel, defaults"].variants[0].config
     dataset, batch = prepare(config.data.source, Project.here()), config.train.batch_size
     info, (images, labels) = dataset.info, dataset.split("train")
 
     # Ours come first, so that they pay for what a process allocates only once.
-    builders = {name: partial(ours, plan) for name, plan in plans.items()}
+    builders: dict[str, Callable[[], Work]] = {name: partial(Ours, plan) for name, plan in plans.items()}
     builders["stock ceiling"] = partial(lambda: StockCeiling(batch, len(labels) // batch).epoch)
     if not options.no_tutorial:
         builders["tutorial loop"] = partial(lambda: TutorialLoop(np.array(images), labels, batch).epoch)
@@ -60,6 +67,9 @@ def main() -> None:
             print(f"{name} holds {(held() - before) / 2**20:,.0f} MiB of GPU memory")
     print(f"The data set is {(info.train + info.test) * 3 * info.size**2 / 2**20:,.0f} MiB")
     print_rates(take_turns(epochs, options.rounds), TARGETS)
+    for name, work in epochs.items():
+        if isinstance(work, Ours):
+            print(f"{name}: {work.trainer.evaluate(mixed=False).accuracy:.2%} after {work.done} epochs")
 
 
 if __name__ == "__main__":

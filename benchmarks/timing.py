@@ -41,9 +41,9 @@ def trainer_of(plan: Plan) -> Trainer:
     return Trainer(job, Ranks(torch.device("cuda", 0)))
 
 
-def train_epochs(trainer: Trainer, count: int = 1) -> int:
+def train_epochs(trainer: Trainer, count: int = 1, first: int = 1) -> int:
     """Shuffling, augmentation and every step, without evaluation. Returns the samples trained on."""
-    for number in range(1, count + 1):
+    for number in range(first, first + count):
         train_epoch(trainer, number, Keeper(trainer, 0.0, lambda _: None))
     return count * trainer.order.samples
 

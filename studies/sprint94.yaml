@@ -9,7 +9,7 @@ base:
     shift_pixels: 2
     padding: reflect
     alternate_flips: true
-    early_sizes: [20, 24, 24, 28, 28]
+    early_sizes: [24, 24, 24, 28, 28]
     cutout: 0
     test_views: 6
     view_share: 0.25

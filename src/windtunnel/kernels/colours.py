@@ -93,7 +93,9 @@ class _Convolution(torch.autograd.Function):
     def backward(context: Any, arriving: Tensor) -> tuple[Tensor | None, ...]:
         (images,), layer = context.saved_tensors, context.layer
         sizes, terms = _geometry(images, layer), layer.weight[0].numel()
-        parts = min(4 * tiles.multiprocessors(images.device), triton.cdiv(sizes["rows"], _ROWS))
+        if sizes["COLUMNS"] <= _MOST_FILTERS // 2:  # twice as quick, where it fits a smaller card's shared memory
+            sizes["ROWS"] *= 2
+        parts = min(4 * tiles.multiprocessors(images.device), triton.cdiv(sizes["rows"], sizes["ROWS"]))
         sums = images.new_empty((parts, sizes["COLUMNS"], sizes["TERMS"]), dtype=torch.float32)
         arriving = arriving.contiguous(memory_format=torch.channels_last)
         _correlate[(parts,)](images, arriving, sums, parts, **sizes, num_stages=2)  # three would not fit smaller cards

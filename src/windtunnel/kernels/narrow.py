@@ -17,7 +17,8 @@ from torch.nn import functional
 from windtunnel.kernels import tiles
 from windtunnel.kernels.tiles import CHANNELS, SIZES
 
-_FORWARD = {"ROWS": 128, "num_warps": 8, "num_stages": 4}
+# Two forward programs fit a multiprocessor, each with all of its filters. One backward program fills its registers.
+_FORWARD = {"ROWS": 64, "num_warps": 4, "num_stages": 1}
 _BACKWARD = {"ROWS": 32, "num_warps": 8, "num_stages": 3}
 _HOPPER = 9  # the tiles need its shared memory
 
@@ -59,13 +60,19 @@ def _geometry(features: Tensor, filters: int) -> dict[str, int]:
     return {"rows": rows, "height": height, "width": width, "INPUTS": inputs, "FILTERS": filters}
 
 
+def _grid(pooled: Tensor, programs: int) -> tuple[int, int]:
+    """So many programs for each multiprocessor, shared out among the blocks of filters."""
+    across = tiles.across(pooled.shape[1])
+    return max(1, programs * tiles.multiprocessors(pooled.device) // across), across
+
+
 class _Pooled(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, features: Tensor, weight: Tensor) -> Tensor:
         (count, _, height, width), sizes = features.shape, _geometry(features, len(weight))
         pooled = tiles.empty_images(count, len(weight), height // 2, width // 2, features, features.dtype)
         winners = torch.empty_like(pooled, dtype=torch.int8)
-        grid = triton.cdiv(sizes["rows"], _FORWARD["ROWS"]), tiles.across(len(weight))
+        grid = _grid(pooled, programs=2)
         _convolve_and_pool[grid](features, _rows(weight, features.dtype), pooled, winners, **sizes, **_FORWARD)
         context.save_for_backward(features, winners)
         return pooled
@@ -74,11 +81,10 @@ class _Pooled(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, arriving: Tensor) -> tuple[None, Tensor]:
         (features, winners), filters = context.saved_tensors, arriving.shape[1]
-        sizes, across = _geometry(features, filters), tiles.across(filters)
-        parts = max(1, tiles.multiprocessors(features.device) // across)
-        sums = features.new_empty((2 * parts, filters, 3, 3, features.shape[1]), dtype=torch.float32)
+        sizes, grid = _geometry(features, filters), _grid(arriving, programs=1)
+        sums = features.new_empty((2 * grid[0], filters, 3, 3, features.shape[1]), dtype=torch.float32)
         arriving = _rows(arriving, features.dtype)
-        _correlate_winners[(parts, across)](features, arriving, winners, sums, **sizes, **_BACKWARD)
+        _correlate_winners[grid](features, arriving, winners, sums, **sizes, **_BACKWARD)
         return None, sums.sum(0).permute(0, 3, 1, 2)
 
 
@@ -94,7 +100,7 @@ def _corners(window: tl.tensor, rows: tl.tensor, height: tl.tensor, width: tl.te
 def _line(
     features: tl.tensor,
     corners: tl.tensor,
-    down: tl.tensor,
+    down: tl.constexpr,
     term: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -107,10 +113,10 @@ def _line(
 
 
 @triton.jit
-def _filter_places(down: tl.tensor, term: tl.tensor, column: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
-    """Where in the weights a term of a line meets a column, and whether it does: each place misses one pixel."""
+def _filter_places(term: tl.tensor, column: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
+    """Where in the filters' top line a term meets a column, and whether it does: each place misses one pixel."""
     own = term - column // CHANNELS * INPUTS
-    at = ((tl.program_id(1) * CHANNELS + column % CHANNELS) * 3 + down) * (3 * INPUTS) + own
+    at = (tl.program_id(1) * CHANNELS + column % CHANNELS) * (9 * INPUTS) + own
     return at, (own >= 0) & (own < 3 * INPUTS)
 
 
@@ -137,23 +143,27 @@ def _convolve_and_pool(
     FILTERS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    window = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    corners = _corners(window, rows, height, width)
-    upper, lower = tl.zeros((ROWS, 2 * CHANNELS), tl.float32), tl.zeros((ROWS, 2 * CHANNELS), tl.float32)
-    for half in range(6):
-        down, term = half // 2, half % 2 * (2 * INPUTS) + tl.arange(0, 2 * INPUTS)
-        at, meets = _filter_places(down, term[:, None], tl.arange(0, 2 * CHANNELS)[None, :], INPUTS)
-        filters = tl.load(weights + at, meets, 0.0)
-        upper = tl.dot(_line(features, corners, down, term, height, width, INPUTS), filters, upper)
-        lower = tl.dot(_line(features, corners, down + 1, term, height, width, INPUTS), filters, lower)
-    first, second = _left_and_right(upper)
-    third, fourth = _left_and_right(lower)
-    best = _larger(_larger(first, second), _larger(third, fourth))
-    # Not by marks in the sums' last bits: given bitwise operations on them, ptxas 12.8 can drop the products.
-    winner = tl.where(first == best, 0, tl.where(second == best, 1, tl.where(third == best, 2, 3)))
-    place = window * FILTERS + tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    tl.store(pooled + place, best, window < rows)
-    tl.store(winners + place, winner, window < rows)
+    term = tl.arange(0, 4 * INPUTS)
+    at, meets = _filter_places(term[:, None], tl.arange(0, 2 * CHANNELS)[None, :], INPUTS)
+    top = tl.load(weights + at, meets, 0.0)
+    middle, bottom = tl.load(weights + at + 3 * INPUTS, meets, 0.0), tl.load(weights + at + 6 * INPUTS, meets, 0.0)
+    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
+        window = tile * ROWS + tl.arange(0, ROWS)[:, None]
+        corners = _corners(window, rows, height, width)
+        upper = tl.dot(_line(features, corners, 0, term, height, width, INPUTS), top)
+        line = _line(features, corners, 1, term, height, width, INPUTS)
+        upper, lower = tl.dot(line, middle, upper), tl.dot(line, top)
+        line = _line(features, corners, 2, term, height, width, INPUTS)
+        upper, lower = tl.dot(line, bottom, upper), tl.dot(line, middle, lower)
+        lower = tl.dot(_line(features, corners, 3, term, height, width, INPUTS), bottom, lower)
+        first, second = _left_and_right(upper)
+        third, fourth = _left_and_right(lower)
+        best = _larger(_larger(first, second), _larger(third, fourth))
+        # Not by marks in the sums' last bits: given bitwise operations on them, ptxas 12.8 can drop the products.
+        winner = tl.where(first == best, 0, tl.where(second == best, 1, tl.where(third == best, 2, 3)))
+        place = window * FILTERS + tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+        tl.store(pooled + place, best, window < rows)
+        tl.store(winners + place, winner, window < rows)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -187,7 +197,7 @@ def _correlate_winners(
         top, middle, bottom = tl.dot(upper, first, top), tl.dot(upper, second, middle), tl.dot(upper, third, bottom)
         top, middle, bottom = tl.dot(lower, second, top), tl.dot(lower, third, middle), tl.dot(lower, fourth, bottom)
     share = sums + (2 * tl.program_id(0) + column[:, None] // CHANNELS) * (FILTERS * 9 * INPUTS)
-    at, meets = _filter_places(0, term[None, :], column[:, None], INPUTS)
+    at, meets = _filter_places(term[None, :], column[:, None], INPUTS)
     tl.store(share + at, top, meets)
     tl.store(share + at + 3 * INPUTS, middle, meets)
     tl.store(share + at + 6 * INPUTS, bottom, meets)
