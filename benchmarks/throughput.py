@@ -2,7 +2,7 @@
 
     python benchmarks/throughput.py [-S data.path=...] [-S train.batch_size=512]
 
-The contenders take turns, an epoch each, and each ratio is taken within a round.
+The contenders take turns, an epoch each, and each ratio is taken within a round. Ours are scored at the end.
 """
 
 import argparse

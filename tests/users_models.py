@@ -221,3 +221,8 @@ class Reporting(nn.Linear):
 
 def reporting(classes):
     return nn.Sequential(nn.Flatten(), Reporting(192, classes))
+
+
+def telling_queues(num_classes):
+    print("work queues:", os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS"), flush=True)
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(num_classes))

@@ -155,3 +155,13 @@ def test_a_trial_learns_the_same_and_counts_what_was_decoded(folder, device, har
     ours, plain = (harness.train(changes | {"train.gpu_decode": on}, "tiny") for on in (True, False))
     assert (ours.observed.gpu_decoded_images, plain.observed.gpu_decoded_images) == (2 * len(PLAIN), 0)
     assert ours.epochs[-1].train_loss == pytest.approx(plain.epochs[-1].train_loss, rel=0.02)
+
+
+@pytest.mark.parametrize(("decodes", "queues"), [(True, 32), (False, None)])
+def test_only_a_rank_that_decodes_asks_cuda_for_more_work_queues(folder, device, harness, monkeypatch, decodes, queues):
+    monkeypatch.setattr(harness, "dataset", folder)
+    monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
+    changes = STREAMED | {"train.gpu_decode": decodes, "train.epochs": 1, "launch.device": device.type}
+    run, _ = harness.launch(changes, "telling_queues")
+    assert run.failure is None, run.log
+    assert f"work queues: {queues}" in run.log
