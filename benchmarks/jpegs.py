@@ -16,10 +16,10 @@ from made_up import USUAL_COUNT, write_jpegs
 from peers import TimmLoop
 from timing import Work, plan_of, print_rates, take_turns, train_epochs, trainer_of
 
-from windtunnel.config.environment import FOR_GPU_DECODING
 from windtunnel.config.project import Project
 from windtunnel.data.catalog import prepare
 from windtunnel.data.feeds import FixedFeed
+from windtunnel.study.torchrun import FOR_GPU_DECODING
 from windtunnel.training.trainer import Trainer
 
 BATCH = 256

@@ -7,8 +7,6 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
-# With CUDA's usual 8 work queues, nvJPEG's streams wait in line behind a whole step.
-FOR_GPU_DECODING = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 

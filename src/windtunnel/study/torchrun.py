@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from pydantic import TypeAdapter
 
-from windtunnel.config.environment import FOR_GPU_DECODING, PACKAGE, child_environment, die_with_parent
+from windtunnel.config.environment import PACKAGE, child_environment, die_with_parent
 from windtunnel.config.interrupts import signals_held
 from windtunnel.config.project import Project
 from windtunnel.measure.probe import usable_cores
@@ -21,6 +21,8 @@ from windtunnel.study.nodes import Seat, crew_of
 from windtunnel.training.job import Failure, Job
 
 LOG = "log.txt"
+# With CUDA's usual 8 work queues, nvJPEG's streams wait in line behind a whole step.
+FOR_GPU_DECODING = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 _ELSEWHERE = "other-nodes.json"
 _LAST_WORDS_SECONDS = 2.0  # in which a node may report its own failure, which could be the cause of another's
 _BEFORE_ALL = -1.0  # as a time: when a node is lost, every other failure follows from that
