@@ -55,7 +55,7 @@ set-up, and its accuracy, often on 1,000 held-out images, says little.
 Windtunnel's loader resizes CIFAR on the GPU, and so has less to do and to copy than one that resizes with PIL. Loader
 workers and pinned memory may therefore matter less here than in the sources. Without a CUDA graph, small steps run at
 the host's pace, which drifts. A ratio from one round can be off by as much as its trials' epochs differ, or more.
-`tuned` found its fused kernels compiled.
+`tuned` found its fused kernels compiled. Its figures hold for the commit named, as the kernels change.
 
 {state}
 
@@ -235,7 +235,7 @@ def _run(kept: Kept) -> Iterator[str]:
     yield " ".join(
         [
             f"At {kept.scale} scale ({images}){limits}, on {hardware} with torch {machine.libraries.get('torch')},",
-            f"{kept.measured}.",
+            f"{kept.measured}{f', at commit {kept.git_commit[:7]}' if kept.git_commit else ''}.",
             *(f"Not run ({names}): {reason}." for names, reason in left_out),
         ]
     )
