@@ -4,7 +4,10 @@ import ctypes
 import os
 import signal
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+
+from windtunnel.config.project import Project
 
 PACKAGE = Path(__file__).parents[1]
 _PR_SET_PDEATHSIG = 1
@@ -18,6 +21,16 @@ def child_environment() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_TRACKING_")}
     # The probe numbers the cards as NVML does, by bus; CUDA must read CUDA_VISIBLE_DEVICES the same way.
     return kept | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def keeping_bytecode(project: Project) -> dict[str, str]:
+    """Where PyTorch came without bytecode and Python won't write it, each child would compile it for seconds."""
+    torch = find_spec("torch")
+    if sys.pycache_prefix or not (torch and torch.origin and torch.cached) or Path(torch.cached).exists():
+        return {}
+    if not sys.dont_write_bytecode and os.access(Path(torch.origin).parent, os.W_OK):
+        return {}
+    return {"PYTHONPYCACHEPREFIX": str(project.state / "cache" / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:

@@ -44,7 +44,7 @@ def look_up(name: str, project: Project) -> Entry:
     kept = place(["entry", name], project)
     entry = recall(kept, Entry)
     if entry is None:
-        entry = Entry.model_validate(ask({"name": name}))
+        entry = Entry.model_validate(ask({"name": name}, project))
         write_atomically(kept, entry.model_dump_json())
     return entry
 

@@ -39,7 +39,7 @@ def model_facts(config: ModelConfig, classes: int, size: int, project: Project, 
     kept = place([question, version, users and str(project.folder)], project)
     facts = recall(kept, ModelFacts)
     if facts is None or facts != _with_digests(facts, project):
-        answer = ask_alone(question, project.folder) if users else ask(question)
+        answer = (ask_alone if users else ask)(question, project)
         facts = _with_digests(ModelFacts.model_validate(answer), project)
         write_atomically(kept, facts.model_dump_json())
     return facts

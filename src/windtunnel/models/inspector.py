@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from windtunnel.config.environment import child_environment
+from windtunnel.config.environment import child_environment, keeping_bytecode
 from windtunnel.config.errors import BadInput
+from windtunnel.config.project import Project
 
 
 class _Ended(BadInput):
@@ -19,11 +20,11 @@ class _Ended(BadInput):
 
 
 class _Inspector:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, project: Project) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         self.process = subprocess.Popen(
             [sys.executable, "-m", "windtunnel.models.inspection"],
-            env=child_environment(),
+            env=child_environment() | keeping_bytecode(project),
             cwd=folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -54,22 +55,22 @@ _shared: list[_Inspector] = []  # none or one
 _turn = threading.Lock()
 
 
-def ask_alone(question: dict[str, Any], folder: Path) -> Any:
+def ask_alone(question: dict[str, Any], project: Project) -> Any:
     """In a new process: a user's code may change anything in it."""
-    inspector = _Inspector(folder)
+    inspector = _Inspector(project.folder, project)
     try:
         return _answer(inspector.ask(question))
     finally:
         inspector.close()
 
 
-def ask(question: dict[str, Any]) -> Any:
+def ask(question: dict[str, Any], project: Project) -> Any:
     """In one process for all the libraries' models, since importing them takes longer than any answer."""
     with _turn:
         if _shared:
             with suppress(_Ended):  # it leaves when it has been idle for long
                 return _answer(_ask_shared(question))
-        _shared.append(_Inspector(Path(__file__).parent))
+        _shared.append(_Inspector(Path(__file__).parent, project))
         return _answer(_ask_shared(question))
 
 

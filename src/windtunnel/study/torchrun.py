@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from pydantic import TypeAdapter
 
-from windtunnel.config.environment import PACKAGE, child_environment, die_with_parent
+from windtunnel.config.environment import PACKAGE, child_environment, die_with_parent, keeping_bytecode
 from windtunnel.config.interrupts import signals_held
 from windtunnel.config.project import Project
 from windtunnel.measure.probe import usable_cores
@@ -127,7 +127,7 @@ def _environment(job: Job, folder: Path, project: Project, neighbours: int) -> d
         own["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     if config.train.gpu_decode:
         own |= FOR_GPU_DECODING
-    environment = child_environment() | own
+    environment = child_environment() | keeping_bytecode(project) | own
     environment.pop("MKL_NUM_THREADS", None)  # PyTorch prefers it to OMP_NUM_THREADS
     return environment
 
