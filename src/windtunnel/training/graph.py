@@ -29,7 +29,7 @@ class GraphStep:
         self.step, self.ranks = step, ranks
         self.whole = ranks.backend is None and step.update.fused
         self.replays = 0
-        self.stream = torch.cuda.Stream()
+        self._stream = torch.cuda.Stream()
         # No tensor made inside a graph is read after another replay, so the graphs can share memory in any order.
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[tuple[StepShape, Feed], tuple[torch.cuda.CUDAGraph, Feed]] = {}
@@ -46,8 +46,16 @@ class GraphStep:
             self.ranks.add_up(self._gradients.flat)
             self._update()
 
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """All on one stream and in one thread: for each pair of them, cuBLAS keeps a workspace of up to 32 MiB."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream), torch.autograd.set_multithreading_enabled(False):
+            yield
+        torch.cuda.synchronize()
+
     def capture(self, shape: StepShape, feed: Feed, passes: Passes) -> None:
-        """Call after ordinary steps of this shape on `self.stream`, which do all that happens only once."""
+        """Call while `preparing`, after ordinary steps of this shape, which do all that happens only once."""
         feed.start(passes)
         inputs = feed if feed.capturable else FixedFeed([feed.next(size) for size in shape.sizes])
 
@@ -85,7 +93,7 @@ class GraphStep:
     def _record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         # The pinning thread and NCCL's watchdog call CUDA meanwhile, which the default mode would forbid.
-        with blaming(KEY), torch.cuda.graph(graph, self._pool, self.stream, "thread_local"):
+        with blaming(KEY), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
             work()
         return graph
 

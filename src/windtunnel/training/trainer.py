@@ -1,8 +1,8 @@
 """Puts a plain model, the data and the switches together, and warms them up."""
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 
@@ -70,7 +70,7 @@ class Trainer:
         """Autotunes, compiles and captures, then undoes all that it did to the training's state."""
         initial = {name: tensor.to("cpu", copy=True) for name, tensor in self._state().items()}
         if self.config.train.fused_kernels:
-            with blaming("train.fused_kernels"):
+            with self._as_captured(), blaming("train.fused_kernels"):
                 self.objective.check_fusion(self._one_batch().images)
         if self.ranks.backend and self.graph is None:
             self.step.objective = self._distributed()
@@ -79,9 +79,10 @@ class Trainer:
             with nullcontext() if shape.sizes == self.shapes[0].sizes else without_autotuning():
                 self.prepare(shape, self.feed)
         # After the training's shapes: cuDNN keeps its first choice for a shape, and evaluation's is not tuned.
-        self.dtypes = self.evaluate.warm_up()
-        if self.graph is not None:
-            self.evaluate.capture(self.graph)
+        with self._as_captured():
+            self.dtypes = self.evaluate.warm_up()
+            if self.graph is not None:
+                self.evaluate.capture(self.graph)
         if self.ranks.on_gpu:
             torch.cuda.empty_cache()  # drops autotuning's scratch space, which is no part of the steady peak
             for card in self.cards:
@@ -100,7 +101,7 @@ class Trainer:
         suspect = "train.compile" if train.compile else "train.activations" if train.activations != "keep" else None
         suspect = "train.fused_kernels" if train.fused_kernels else suspect
         suspect = "data.early_sizes" if shape.side else suspect  # the full size has worked by then
-        with self._on_capture_stream():
+        with self._as_captured():
             with blaming(suspect) if suspect else nullcontext():
                 self._rehearse(self.step, shape, feed)
             self._rehearse(self.step, shape, feed)  # DDP rebuilds its buckets in the second step
@@ -119,15 +120,8 @@ class Trainer:
         feed.start(self.order.rehearsal(shape))
         run(shape, feed)
 
-    @contextmanager
-    def _on_capture_stream(self) -> Iterator[None]:
-        if self.graph is None:
-            yield
-            return
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self.graph.stream):
-            yield
-        torch.cuda.synchronize()
+    def _as_captured(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.graph is None else self.graph.preparing()
 
     def _distributed(self) -> nn.Module:
         """Looking for unused parameters slows every step, so DDP is told to only if a pass leaves some."""
