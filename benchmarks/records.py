@@ -65,12 +65,14 @@ def empty_caches(home: Path) -> dict[str, str]:
 def cold_seconds(settings: Sequence[str], home: Path) -> float:
     """In a new project, with the planning and the report."""
 
-    def command(name: str, given: Iterable[str]) -> None:
-        words = [sys.executable, "-m", "windtunnel", name, *(word for setting in given for word in ("-S", setting))]
+    def command(name: str, given: Iterable[str], *flags: str) -> None:
+        words = [sys.executable, "-m", "windtunnel", name, *flags]
+        words += [word for setting in given for word in ("-S", setting)]
         subprocess.run(words, cwd=home, env=empty_caches(home), stdout=sys.stderr, check=True)
 
     home.mkdir()
     command("data", (setting for setting in settings if setting.startswith("data.")))
+    command("clean", (), "--caches")  # on a GPU, that has looked up the default model
     began = time.perf_counter()
     command("run", [*settings, "repeats=1", "measure.profile=false"])
     return time.perf_counter() - began
