@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from harness import MODELS, TUNED, assert_same_training
@@ -8,12 +9,14 @@ from windtunnel.study.planner import SINGLE, make_plan
 from windtunnel.study.sitting import Sitting
 from windtunnel.training.job import CannotUse
 from windtunnel.training.keeper import Keeper
-from windtunnel.training.loop import run_steps
+from windtunnel.training.loop import run_steps, train_epoch
 
 pytestmark = pytest.mark.gpu
 EXACT = TUNED | {"train.deterministic": True, "train.epochs": 3}
 EAGER = {"train.cuda_graph": False}
 KERNELS = {"train.fused_kernels": True, "train.amp": "fp16"}
+PYTORCHS = KERNELS | {"train.fused_kernels": False}
+LEARNING = TUNED | {"train.epochs": 12, "train.batch_size": 64}
 
 
 @pytest.fixture(autouse=True)
@@ -68,12 +71,38 @@ def test_evaluation_is_a_graph_too_unless_it_waits_for_the_gpu(harness, model, c
 
 @pytest.mark.parametrize(("model", "layers"), [("tiny", 4), ("resnet18", 21)])
 def test_fused_kernels_learn_as_pytorchs_do(harness, model, layers):
-    changes = TUNED | KERNELS | {"train.epochs": 12, "train.batch_size": 64}
-    fused, plain = (harness.train(changes | {"train.fused_kernels": on}, model) for on in (True, False))
-    assert (fused.observed.fused_layers, plain.observed.fused_layers) == (layers, 0)
-    assert fused.weights.keys() == plain.weights.keys()
-    assert fused.epochs[0].train_loss == pytest.approx(plain.epochs[0].train_loss, rel=0.05)
-    assert fused.outcome.accuracy > max(0.9, plain.outcome.accuracy - 0.03)
+    """By the median: on digits, a ResNet's loss now and then leaps and does not recover in time, in float32 too."""
+    accuracies = []
+    for seed in range(5):
+        fused, plain = (harness.train(LEARNING | on, model, seed=seed) for on in (KERNELS, PYTORCHS))
+        assert (fused.observed.fused_layers, plain.observed.fused_layers) == (layers, 0)
+        assert fused.weights.keys() == plain.weights.keys()
+        assert fused.epochs[0].train_loss == pytest.approx(plain.epochs[0].train_loss, rel=0.05)
+        accuracies.append((fused.outcome.accuracy, plain.outcome.accuracy))
+    ours, theirs = np.median(accuracies, axis=0)
+    assert ours > max(0.9, theirs - 0.03)
+
+
+def test_along_a_training_the_kernels_gradients_are_as_near_float32s_as_pytorchs_are(harness):
+    def gradients(trainer, epoch):
+        trainer.model.load_state_dict(exact.model.state_dict())
+        trainer.feed.start(trainer.order.epoch(epoch))
+        trainer.step.passes(trainer.shapes[0], trainer.feed)
+        return [weight.grad.double() / trainer.update.loss_scale() for weight in trainer.update.weights]
+
+    # The last trainer's precision sets the process's flags.
+    *halves, exact = (harness.trainer(LEARNING | on, "resnet18") for on in (KERNELS, PYTORCHS, {"train.amp": "fp32"}))
+    exact.warm_up()
+    errors = []  # by epoch, trainer and weight
+    for epoch in range(1, 7):
+        train_epoch(exact, epoch, Keeper(exact, 0.0, lambda _: None))
+        right = gradients(exact, epoch + 1)
+        pairs = (zip(gradients(trainer, epoch + 1), right, strict=True) for trainer in halves)
+        errors.append([[((one - other).norm() / other.norm()).item() for one, other in each] for each in pairs])
+    ours, theirs = np.mean(errors, axis=0)
+    assert len(halves[0].objective.fusion.shared.ran) == 21
+    assert ours.mean() < 1.5 * theirs.mean()
+    assert ours.max() < 2 * theirs.max()
 
 
 @pytest.mark.parametrize("amp", ["fp16", "bf16"])
