@@ -9,7 +9,7 @@ base:
     shift_pixels: 4
     padding: reflect
     alternate_flips: true
-    early_sizes: [24, 24, 24, 24, 24, 24, 24, 24, 24, 24, 28, 28, 28, 28, 28, 28, 28, 28, 28, 28]
+    early_sizes: [24, 24, 24, 24, 24, 24, 24, 24, 24, 24, 24, 24, 28, 28, 28, 28, 28, 28, 28, 28, 28, 28, 28, 28]
     cutout: 12
     test_views: 6
     view_share: 0.25
@@ -25,7 +25,7 @@ base:
     dropout: null
     freeze: false
   train:
-    epochs: 38
+    epochs: 45
     batch_size: 1000
     batch_scope: process
     accumulation: 1
