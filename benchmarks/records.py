@@ -32,7 +32,7 @@ from windtunnel.training.trainer import Trainer
 from windtunnel.training.views import Views
 from windtunnel.training.whitening import some_images, whiten
 
-FIRST_SEED = 100_000  # the recipes were tuned on lower ones
+FIRST_SEEDS = {"sprint94": 100_000, "sprint96": 200_000}  # the recipes were tuned on lower ones
 REST_SECONDS = 3.0  # before each run of a pair: hiverge's own loop lets the card cool for about as long
 
 
@@ -105,16 +105,17 @@ def describe(name: str, runs: Sequence[Run]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("recipe", choices=("sprint94", "sprint96"))
+    parser.add_argument("recipe", choices=FIRST_SEEDS)
     parser.add_argument("--peer", type=Path, help="its script; without it, only the recipe runs")
     parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help="absolute paths")
     parser.add_argument("--runs", type=int, default=50, help="of the recipe, each with a new seed")
     parser.add_argument("--peer-runs", type=int, default=10, help="each after one of the recipe's first")
-    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    parser.add_argument("--first-seed", type=int, help="by default, one that had no part in the tuning")
     parser.add_argument("--warm", action="store_true", help="use the usual caches, and take no cold times")
     options = parser.parse_args()
     if options.peer and not options.peer.is_file():
         parser.error(f"--peer: there is no file {options.peer}")
+    first_seed = FIRST_SEEDS[options.recipe] if options.first_seed is None else options.first_seed
     settings = [f"study={options.recipe}", "data.name=cifar10", *options.overrides]
     plan = plan_of(settings, None)
     dataset = prepare(plan.variants[0].config.data.source, Project.here())
@@ -131,7 +132,7 @@ def main() -> None:
         for number in range(options.runs):
             rival = peer if number < options.peer_runs else None
             time.sleep(REST_SECONDS if rival else 0)
-            ours.append(sprint(trainer, options.first_seed + number))
+            ours.append(sprint(trainer, first_seed + number))
             if rival:
                 time.sleep(REST_SECONDS)
                 theirs.append(rival.run())
