@@ -6,8 +6,9 @@ python benchmarks/bottlenecks.py [-S data.path=...]
 import argparse
 import sys
 
-from timing import plan_of
+from timing import need_gpu, plan_of
 
+from windtunnel.cli.console import plain_errors
 from windtunnel.config.project import Project
 from windtunnel.study.sitting import Sitting, sole_use
 
@@ -25,6 +26,7 @@ def main() -> int:
     parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--only", nargs="+", choices=BUILT, default=list(BUILT))
     options, project, missed = parser.parse_args(), Project.here(), 0
+    need_gpu()
     for built in options.only:
         plan = plan_of([*options.overrides, *BUILT[built]])
         with sole_use(project):
@@ -38,4 +40,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with plain_errors():
+        sys.exit(main())

@@ -14,8 +14,9 @@ from pathlib import Path
 import numpy as np
 from made_up import USUAL_COUNT, write_jpegs
 from peers import TimmLoop
-from timing import Work, plan_of, print_rates, take_turns, train_epochs, trainer_of
+from timing import Work, at_least, need_gpu, plan_of, print_rates, take_turns, train_epochs, trainer_of
 
+from windtunnel.cli.console import plain_errors
 from windtunnel.config.project import Project
 from windtunnel.data.catalog import prepare
 from windtunnel.data.feeds import FixedFeed
@@ -46,10 +47,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="with train and val, which hold a folder for each class")
     parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--images", type=int, default=USUAL_COUNT, help="to write")
-    parser.add_argument("--rounds", type=int, default=3, help="0 only writes and checks the files")
+    parser.add_argument("--images", type=at_least(BATCH), default=USUAL_COUNT, help="to write")
+    parser.add_argument("--rounds", type=at_least(0), default=3, help="0 only writes and checks the files")
     parser.add_argument("--compile-timm", action="store_true", help="its loader alone bounds what that can give")
     options = parser.parse_args()
+    if options.rounds:
+        need_gpu()
     os.environ |= FOR_GPU_DECODING  # as the launcher does, before CUDA starts
     write_jpegs(options.folder, options.images)
     sizes = [file.stat().st_size for file in (options.folder / "train").glob("*/*")]
@@ -71,4 +74,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with plain_errors():
+        main()

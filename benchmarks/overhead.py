@@ -11,9 +11,10 @@ import subprocess
 import sys
 
 import torch
-from timing import images_per_second, plan_of, spread, train_epochs, trainer_of
+from timing import at_least, images_per_second, need_gpu, plan_of, spread, train_epochs, trainer_of
 
 from windtunnel.cli import pipeline
+from windtunnel.cli.console import plain_errors
 from windtunnel.config.project import Project
 from windtunnel.study.plan import Plan
 
@@ -30,9 +31,10 @@ def bare_rate(plan: Plan) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=at_least(1), default=3)
     parser.add_argument("--bare", action="store_true", help="only print the bare rate")
     options = parser.parse_args()
+    need_gpu()
     plan = plan_of(["train.epochs=2", *options.overrides])
     if options.bare:
         print(bare_rate(plan))
@@ -50,4 +52,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with plain_errors():
+        main()

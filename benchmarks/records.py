@@ -23,8 +23,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from timing import plan_of, restart, spread, train_epochs, trainer_of
+from timing import at_least, need_gpu, plan_of, restart, spread, train_epochs, trainer_of
 
+from windtunnel.cli.console import plain_errors
 from windtunnel.config.project import Project
 from windtunnel.data.catalog import prepare
 from windtunnel.data.stored import Dataset
@@ -108,13 +109,14 @@ def main() -> None:
     parser.add_argument("recipe", choices=FIRST_SEEDS)
     parser.add_argument("--peer", type=Path, help="its script; without it, only the recipe runs")
     parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help="absolute paths")
-    parser.add_argument("--runs", type=int, default=50, help="of the recipe, each with a new seed")
-    parser.add_argument("--peer-runs", type=int, default=10, help="each after one of the recipe's first")
-    parser.add_argument("--first-seed", type=int, help="by default, one that had no part in the tuning")
+    parser.add_argument("--runs", type=at_least(2), default=50, help="of the recipe, each with a new seed")
+    parser.add_argument("--peer-runs", type=at_least(2), default=10, help="each after one of the recipe's first")
+    parser.add_argument("--first-seed", type=at_least(0), help="by default, one that had no part in the tuning")
     parser.add_argument("--warm", action="store_true", help="use the usual caches, and take no cold times")
     options = parser.parse_args()
     if options.peer and not options.peer.is_file():
         parser.error(f"--peer: there is no file {options.peer}")
+    need_gpu()
     first_seed = FIRST_SEEDS[options.recipe] if options.first_seed is None else options.first_seed
     settings = [f"study={options.recipe}", "data.name=cifar10", *options.overrides]
     plan = plan_of(settings, None)
@@ -148,4 +150,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with plain_errors():
+        main()

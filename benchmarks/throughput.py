@@ -12,8 +12,9 @@ from functools import partial
 import numpy as np
 import torch
 from peers import StockCeiling, TutorialLoop
-from timing import Work, plan_of, print_rates, take_turns, train_epochs, trainer_of
+from timing import Work, at_least, need_gpu, plan_of, print_rates, take_turns, train_epochs, trainer_of
 
+from windtunnel.cli.console import plain_errors
 from windtunnel.config.project import Project
 from windtunnel.data.catalog import prepare
 from windtunnel.study.plan import Plan
@@ -43,9 +44,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--also", action="append", default=[], metavar="'KEY=VALUE ...'", help="one more contender")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=at_least(1), default=9)
     parser.add_argument("--no-tutorial", action="store_true", help="leave out the slowest contender")
     options = parser.parse_args()
+    need_gpu()
     usual = ["data.name=cifar10", "model.name=resnet18", f"train.epochs={options.rounds + 1}", *options.overrides]
     plans = {f"Windtunnel, {extra or 'defaults'}": plan_of([*usual, *extra.split()]) for extra in ("", *options.also)}
     config = plans["Windtunnel, defaults"].variants[0].config
@@ -73,4 +75,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with plain_errors():
+        main()

@@ -1,5 +1,6 @@
 """What the GPU benchmarks share: Windtunnel's trainer in this process, and a synchronised clock."""
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from windtunnel.config.errors import BadInput
 from windtunnel.config.load import load_params
 from windtunnel.config.project import Project
 from windtunnel.data.catalog import prepare
@@ -26,6 +28,22 @@ from windtunnel.training.ranks import Ranks
 from windtunnel.training.trainer import Trainer
 
 Work = Callable[[], int]  # trains, and returns the samples
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    """An option's type."""
+
+    def count(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return int(text)
+
+    return count
+
+
+def need_gpu() -> None:
+    if not probe().gpus:
+        raise BadInput("This benchmark needs an NVIDIA GPU. Run it where `windtunnel doctor` lists one.")
 
 
 def plan_of(overrides: Sequence[str], study: Study | None = SINGLE) -> Plan:

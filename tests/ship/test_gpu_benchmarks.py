@@ -1,0 +1,21 @@
+"""What the GPU benchmarks say when they can't run."""
+
+import sys
+
+import pytest
+from programs import ROOT, call
+
+
+def refusal(folder, command):
+    name, *words = command.split()
+    return call(folder, sys.executable, ROOT / "benchmarks" / f"{name}.py", *words, status=2)
+
+
+@pytest.mark.parametrize("command", ["records sprint94", "throughput", "jpegs photos", "overhead", "bottlenecks"])
+def test_without_a_gpu_nothing_is_downloaded_or_written(tmp_path, command):
+    assert "needs an NVIDIA GPU" in refusal(tmp_path, command)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_one_run_is_refused_since_it_has_no_deviation(tmp_path):
+    assert "--runs: must be at least 2" in refusal(tmp_path, "records sprint94 --runs 1")
