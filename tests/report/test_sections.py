@@ -160,3 +160,26 @@ def test_an_effect_without_variants_to_compare_is_named_and_not_drawn(cells, dra
     assert charts(results).keys() & {"main-effects", "interactions"} == drawn
     said = re.search(r"no round has the variants to compare: (.*)", to_markdown(describe(results)))
     assert (said and said[1]) == lacking
+
+
+VIEWED = {"single_view_accuracy": 0.9}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ({}, {}, []),
+        ({}, VIEWED, ["Accuracy is with test-time augmentation for new."]),
+        (VIEWED, VIEWED, ["Accuracy is with test-time augmentation."]),
+    ],
+)
+def test_an_accuracy_from_several_views_is_marked_in_the_answer_the_chart_and_the_curves(old, new, said):
+    results = pair(old, new)
+    assert re.findall(r"Accuracy is with test-time[^.]*\.", answer(results)) == said
+    assert ["several views" in standing for _, standing in charts(results)["verdicts"].rows] == [bool(old), bool(new)]
+    assert ("enters the last epoch alone" in to_markdown(describe(results))) == bool(said)
+
+
+def test_a_lone_variants_chart_speaks_of_no_comparison():
+    assert "Against old; lines are" in charts(pair())["verdicts"].caption
+    assert "Against" not in charts(simple(("old", 50, 0.91)))["verdicts"].caption

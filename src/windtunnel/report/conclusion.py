@@ -61,6 +61,10 @@ def timing_only(variant: VariantSummary) -> bool:
     return any(note.kind == "synthetic" for note in variant.notes)
 
 
+def several_views(variant: VariantSummary) -> bool:
+    return any(note.kind == "views" for note in variant.notes)
+
+
 def _gain(variant: VariantSummary) -> float:
     return variant.speedup.estimate or 0.0
 
@@ -179,4 +183,13 @@ def _doubts(variants: Sequence[VariantSummary]) -> str:
     troubles = "; ".join(f"{count} {what}" for what, count in counts.items() if count)
     trials = sum(variant.trials for variant in variants)
     doubts = f" Of the {n.counted(trials, 'trial')} behind this, {troubles}." if troubles else ""
-    return doubts + (" The timings are flagged as noisy." if any(v.noise for v in variants) else "")
+    noisy = " The timings are flagged as noisy." if any(v.noise for v in variants) else ""
+    return doubts + noisy + _augmented(variants)
+
+
+def _augmented(variants: Sequence[VariantSummary]) -> str:
+    names = [named(variant.name) for variant in variants if several_views(variant)]
+    if not names:
+        return ""
+    who = n.listed(names) if len(names) < 3 else f"{len(names)} variants"
+    return f" Accuracy is with test-time augmentation{f' for {who}' if len(names) < len(variants) else ''}."

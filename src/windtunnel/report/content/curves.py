@@ -9,6 +9,7 @@ from windtunnel.config.resolved import Config
 from windtunnel.report import axis
 from windtunnel.report import numbers as n
 from windtunnel.report.blocks import Block, Gallery, Lines, Point, Series, Span, explained, table
+from windtunnel.report.conclusion import several_views
 from windtunnel.report.content.efficiency import by_devices
 from windtunnel.study.plan import Variant
 from windtunnel.study.results import Results
@@ -39,6 +40,8 @@ def learning(results: Results) -> list[Block]:
     key = f"Bold: the round of median time, which has one seed for all. Faint: up to {MOST_RUNS - 1} other rounds."
     if any(trial.resumed for trial in results.trials):
         key += " Resumed trials are not drawn against time."
+    if any(map(several_views, results.summary.variants)):
+        key += " Test-time augmentation enters the last epoch alone."
     return explained([Gallery(charts)] if charts else [], key)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from windtunnel.report import axis, wording
 from windtunnel.report import numbers as n
 from windtunnel.report.blocks import Block, Fold, Forest, Mark, Notes, Panel, Paragraph, Point, Tone, explained
-from windtunnel.report.conclusion import rivals, timing_only
+from windtunnel.report.conclusion import rivals, several_views, timing_only
 from windtunnel.study.results import Results
 from windtunnel.study.verdicts.summary import Comparison, Effect, Interval, Rules, Summary, VariantSummary
 
@@ -21,7 +21,7 @@ def chart(results: Results, setting: str) -> Forest:
     rows = [(variant.name, _standing(variant, summary)) for variant in summary.variants]
     unscored = _unscored(summary)
     marks = [_variant_marks(variant, summary, unscored) for variant in summary.variants]
-    caption = f"{setting} Against {summary.reference}; lines are 95% intervals."
+    caption = f"{setting} Against {summary.reference}; lines are 95% intervals." if rivals(summary) else setting
     return Forest("verdicts", results.plan.question, caption, "Variant", rows, _panels(marks, summary.rules))
 
 
@@ -93,6 +93,7 @@ def _standing(variant: VariantSummary, summary: Summary) -> str:
         return wording.endings(variant.failures)
     parts = [wording.mean_time(variant)]
     parts += [] if timing_only(variant) else [n.percent(variant.means.accuracy)]
+    parts += ["several views"] if several_views(variant) else []
     parts += [wording.endings(variant.failures)] if variant.failures else []
     parts += [f"{variant.resumed} resumed"] if 0 < variant.resumed < variant.finished else []
     parts += ["did not learn"] if variant.not_learned else []
