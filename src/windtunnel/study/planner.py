@@ -261,7 +261,10 @@ def _override_notices(study: str, values: dict[str, Any], variants: list[Variant
         levels = ", ".join(dict.fromkeys(variant.apply[key] for variant in overriding))
         said = f"You set {key}={value}, but the study {study} overrides it with {levels} in"
         if len(overriding) == len(variants):
-            yield f"{said} all its variants, so your value is not used. Set study=single to train it."
+            yield (
+                f"{said} all its variants, so your value is not used. Set it in a study of your own that extends "
+                f"{study}, or set study=single to train with none of the study's settings."
+            )
         elif overriding:
             yield f"{said} {_some([variant.name for variant in overriding])}."
 
