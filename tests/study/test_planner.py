@@ -236,7 +236,7 @@ def test_an_overridden_key_gets_a_notice_with_both_values(plan_for):
     (every,) = plan_for("train.batch_size=256", "study=switches", machine=H100).notices
     assert "with 128 in all its variants" in every
     (recipe,) = plan_for("train.epochs=2", "study=sprint94", machine=H100).notices
-    assert "a study of your own that extends sprint94" in recipe
+    assert "in a study that extends it" in recipe
 
 
 def test_switches_is_the_full_grid_from_the_tutorial(plan_for):

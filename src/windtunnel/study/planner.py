@@ -262,8 +262,8 @@ def _override_notices(study: str, values: dict[str, Any], variants: list[Variant
         said = f"You set {key}={value}, but the study {study} overrides it with {levels} in"
         if len(overriding) == len(variants):
             yield (
-                f"{said} all its variants, so your value is not used. Set it in a study of your own that extends "
-                f"{study}, or set study=single to train with none of the study's settings."
+                f"{said} all its variants, so your value is not used. Change it in the study's file, or in a study "
+                "that extends it. Or set study=single, which drops all of the study's settings."
             )
         elif overriding:
             yield f"{said} {_some([variant.name for variant in overriding])}."
