@@ -1,5 +1,6 @@
 """Compares the results of two ways to run a training step, for the warm-up's checks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,20 +60,34 @@ def relative_errors(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> d
     lengths, right_lengths = ({name: len(values) for name, values in side.items()} for side in (actual, expected))
     if unlike := lengths.items() ^ right_lengths.items():
         return {name: 1.0 for name, _ in sorted(unlike)}
-    norms = torch.tensor([values.norm().item() for values in expected.values()])
-    floor = 0.05 * norms[norms.isfinite()].median().nan_to_num().item()
-    return {name: relative_error(actual[name], right, floor) for name, right in expected.items()}
+    if not expected:
+        return {}
+    pairs = [_norms(actual[name], right) for name, right in expected.items()]
+    norms = torch.stack([pair.to(pairs[0].device) for pair in pairs]).cpu()  # the only wait for the GPU
+    sizes = norms[:, 1]
+    floor = 0.05 * sizes[sizes.isfinite()].median().nan_to_num().item()
+    return {name: _ratio(error, size, floor) for name, (error, size) in zip(expected, norms.tolist(), strict=True)}
 
 
-@torch.no_grad()
 def relative_error(actual: Tensor, expected: Tensor, floor: float = 1e-30) -> float:
     """Return the norm of the difference over that of `expected`.
 
     It is 0 where `expected` is not finite, as after an overflow in fp16, and infinite where only `actual` is not.
     """
-    norms = [torch.linalg.vector_norm(values, dtype=torch.float32) for values in (actual - expected, expected)]
-    error, size = torch.stack(norms).nan_to_num(torch.inf, torch.inf).tolist()
-    return 0.0 if size == torch.inf or error == 0 else error / max(size, floor, 1e-30)
+    error, size = _norms(actual, expected).tolist()
+    return _ratio(error, size, floor)
+
+
+@torch.no_grad()
+def _norms(actual: Tensor, expected: Tensor) -> Tensor:
+    difference = actual.to(expected.device) - expected
+    return torch.stack([torch.linalg.vector_norm(values, dtype=torch.float32) for values in (difference, expected)])
+
+
+def _ratio(error: float, size: float, floor: float) -> float:
+    if error == 0 or not math.isfinite(size):
+        return 0.0
+    return error / max(size, floor, 1e-30) if math.isfinite(error) else math.inf
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import io
 import random
 import site
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -37,6 +37,7 @@ _INTERNALS = (
     *("triton", "numpy", *_OUR_WRAPPERS),
 )
 _STANDARD_HOLDERS = ("argparse", "collections")
+_DICT: Any = container_access(dict)
 
 
 class Part(NamedTuple):
@@ -103,6 +104,9 @@ class Search:
             return
         self.places[id(found)], self.objects[place] = place, found
         kind: Any = type(found)
+        if kind is OrderedDict and not found:  # most objects are, as each layer has a dozen dicts for hooks
+            self.parts[place] = Part(found, _DICT, {})
+            return
         if container := container_access(kind):
             self._add_part(place, found, container)
         elif access := value_access(kind):

@@ -1,7 +1,9 @@
 """A model's state at one moment, which can be compared with a later one or put back."""
 
+import operator
 import random
 import re
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -114,11 +116,13 @@ class _Same:
 
 def has_changed(part: Part) -> bool:
     """Return whether the object now holds other objects or values than when it was found."""
+    if type(part.target) is OrderedDict and not part.contents:
+        return bool(part.target)
     now = part.access.read(part.target)
     if not part.holds_objects or not (now and part.contents):
         return now != part.contents
     before, after = _items(part.contents), _items(now)
-    return list(before) != list(after) or any(before[key] is not value for key, value in after.items())
+    return list(before) != list(after) or any(map(operator.is_not, before.values(), after.values()))
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from windtunnel.workloads.script.injected.switches import checking
 from windtunnel.workloads.script.injected.switches.backend_flags import Tf32Switch
 
 EAGER = {"amp": "bf16", "channels_last": True, "fused_optimizer": True}
@@ -76,6 +77,27 @@ def test_the_check_leaves_no_trace(capsys):
         return model.calls, batches_seen, gradients, torch.rand(1).item(), capsys.readouterr().out
 
     assert state_after(**EAGER) == state_after()
+
+
+@pytest.mark.parametrize(
+    ("device", "share"), [("cpu", 1), *(pytest.param("cuda", share, marks=pytest.mark.gpu) for share in (1, 0))]
+)
+def test_the_check_undoes_writes_that_leave_a_tensors_version_alone(device, share, monkeypatch):
+    def forward(self, x):
+        self.layer.weight.data.mul_(0.5)
+        with torch.inference_mode():
+            self.total.add_(1)
+        return self.layer(x)
+
+    monkeypatch.setattr(checking, "_SHARE_FOR_COPIES", share)
+    model = Net(forward).to(device)
+    with torch.inference_mode():
+        model.total = torch.zeros(1, device=device)
+    before = model.layer.weight.clone()
+    with switched(amp="bf16") as results:
+        model(torch.ones(2, 8, device=device))
+    assert results.amp.acted, results.amp.detail
+    assert torch.equal(model.layer.weight, 0.5 * before) and model.total.item() == 1
 
 
 def test_the_check_leaves_no_trace_in_the_arguments():

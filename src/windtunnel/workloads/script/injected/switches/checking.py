@@ -6,6 +6,7 @@ the outputs. Like `torch.autograd.grad`, it leaves `.grad` and DistributedDataPa
 
 from __future__ import annotations
 
+import gc
 import io
 import sys
 import warnings
@@ -27,11 +28,13 @@ from windtunnel.workloads.script.injected.switches.switch import Call, Forward
 SAME_KERNELS = Tolerances(forward=0.001, backward=0.1)
 OTHER_KERNELS = Tolerances(forward=0.03, backward=0.35)
 _HALF_ROUNDING = 2**-8  # of bf16, the coarsest format that a switch uses
+_SHARE_FOR_COPIES = 1 / 16  # of the GPU's free memory. A comparison holds up to five such sets of copies at once
+_RARE_COLLECTIONS = 100_000, 10, 1000  # thresholds of the garbage collector
 _GRADIENT_NORM = 128.0  # of each output's gradient: its elements neither vanish nor overflow in fp16
 
 
 class PassResult(NamedTuple):
-    """What one forward and backward pass computed, on the host."""
+    """What one forward and backward pass computed."""
 
     outputs: list[Tensor]
     gradients: dict[str, Tensor]  # by layer, and by input
@@ -45,30 +48,46 @@ def undisturbed(call: Call, seed: int = 0) -> Iterator[Call]:
     That covers parameters, buffers, `.grad`, the Python state of the model and its arguments, and the random
     generators, which start from `seed`. What the model prints is discarded.
     """
-    state = ModelState(call.module, arguments=shared_with_copies((call.args, call.kwargs)))
-    tensors = list(state.found.tensors.values())
-    values = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-    gradients = [(weight, weight.grad) for weight in call.module.parameters()]
-    gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
-    generators = random_state()
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(gpus))
+    with _collecting_garbage_seldom(), _restoring(call, seed), ExitStack() as stack:
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings())
         stack.enter_context(register_optimizer_step_pre_hook(_refuse_optimizer_step))
         warnings.simplefilter("ignore")
         torch.clear_autocast_cache()  # under the script's own autocast, no pass may get the weights that another cast
         stack.callback(torch.clear_autocast_cache)
+        yield Call(call.module, *map_tensors(_detached_copy, _fresh_containers((call.args, call.kwargs))))
+
+
+@contextmanager
+def _collecting_garbage_seldom() -> Iterator[None]:
+    """A snapshot's many short-lived objects would set off full collections, each of which takes longer than a pass."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*_RARE_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@contextmanager
+def _restoring(call: Call, seed: int) -> Iterator[None]:
+    state = ModelState(call.module, arguments=shared_with_copies((call.args, call.kwargs)))
+    device = next(call.module.parameters()).device
+    tensors = [tensor for tensor in state.found.tensors.values() if tensor.device == device]  # `state` has the others
+    values = _copies(tensors)
+    gradients = [(weight, weight.grad) for weight in call.module.parameters()]
+    gpus = sorted({tensor.device.index for tensor in state.found.tensors.values() if tensor.is_cuda})
+    generators = random_state()
+    with torch.random.fork_rng(gpus):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
             generator.manual_seed(seed)
         for weight, _ in gradients:
             weight.grad = None
         try:
-            yield Call(call.module, *map_tensors(_detached_copy, _fresh_containers((call.args, call.kwargs))))
+            yield
         finally:
             state.restore()
-            for tensor, before in zip(tensors, values, strict=True):
-                _put_back(tensor, before)
+            _put_back(tensors, values)
             for weight, gradient in gradients:
                 weight.grad = gradient
             set_random_state(generators)
@@ -145,9 +164,9 @@ class Checker:
             # An input that needs gradients is no leaf in the script either, and the model may change it in place.
             args, kwargs = map_tensors(lambda one: one.clone() if one.requires_grad else one, (args, kwargs))
             outputs = tensors_in(forward(*args, **kwargs))
-            on_host = [output.detach().to("cpu", copy=True) for output in outputs]
-            buffers = {name: _flat([one]) for name, one in module.named_buffers() if one.is_floating_point()}
-            return PassResult(on_host, _gradients(outputs, sources), buffers)
+            values = _copies(outputs)
+            buffers = _joined({name: [one] for name, one in module.named_buffers() if one.is_floating_point()})
+            return PassResult(values, _gradients(outputs, sources), buffers)
 
 
 def _fresh_containers(value: Any) -> Any:
@@ -163,10 +182,28 @@ def _detached_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _put_back(tensor: Tensor, values: Tensor) -> None:
-    """Write through `.data`, so that a backward pass that the script has yet to run sees no change of version."""
-    if not torch.equal(tensor.detach().cpu(), values) and 0 not in tensor.stride():
-        tensor.data.copy_(values)
+def _has_room_for(tensors: list[Tensor]) -> bool:
+    """Whether copies may stay on the GPU. Moving them to the host takes far longer than the pass that they check."""
+    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
+    size = sum(tensor.numel() * max(tensor.element_size(), 4) for tensor in tensors if tensor.is_cuda)
+    return all(size <= _SHARE_FOR_COPIES * torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
+
+
+def _copies(tensors: list[Tensor]) -> list[Tensor]:
+    stay = _has_room_for(tensors)
+    return [tensor.detach().to(tensor.device if stay else "cpu", copy=True) for tensor in tensors]
+
+
+@torch.inference_mode()  # in which any tensor may be written to
+def _put_back(tensors: list[Tensor], copies: list[Tensor]) -> None:
+    """Write through `.data`, so that a backward pass that the script has yet to run sees no change of version.
+
+    Versions can't tell what has changed, as BatchNorm and a graph's replay leave them alone. On a GPU, writing is
+    quicker than comparing. On the host, a tensor may lie in read-only memory.
+    """
+    for tensor, values in zip(tensors, copies, strict=True):
+        if 0 not in tensor.stride() and (tensor.is_cuda or not torch.equal(tensor, values)):
+            tensor.data.copy_(values)
 
 
 def _refuse_optimizer_step(*_: Any) -> None:
@@ -212,7 +249,7 @@ def _gradients(outputs: list[Tensor], sources: list[tuple[str, Tensor]]) -> dict
     by_name = defaultdict(list)
     for (name, tensor), gradient in zip(sources, found, strict=True):
         by_name[name].append(torch.zeros_like(tensor) if gradient is None else gradient)
-    return {name: _flat(gradients) for name, gradients in by_name.items()}
+    return _joined(by_name)
 
 
 def _random_gradient(output: Tensor, seed: int) -> Tensor:
@@ -221,17 +258,22 @@ def _random_gradient(output: Tensor, seed: int) -> Tensor:
     return (direction * (_GRADIENT_NORM / direction.norm())).to(output.dtype)
 
 
+def _joined(groups: dict[str, list[Tensor]]) -> dict[str, Tensor]:
+    stay = _has_room_for([tensor for group in groups.values() for tensor in group])
+    return {name: _flat(group) if stay else _flat(group).cpu() for name, group in groups.items()}
+
+
 def _flat(tensors: list[Tensor]) -> Tensor:
     dense = (tensor.detach().to_dense() for tensor in tensors)
     real = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor for tensor in dense)
-    return torch.cat([tensor.flatten().float() for tensor in real]).cpu()
+    return torch.cat([tensor.flatten().float() for tensor in real])
 
 
 def _forward_errors(actual: PassResult, expected: PassResult) -> dict[str, float]:
     errors = relative_errors(actual.buffers, expected.buffers)
     for number, (ours, right) in enumerate(zip(actual.outputs, expected.outputs, strict=True), start=1):
         if right.is_floating_point() or right.is_complex():  # the index of a maximum may change with any rounding
-            ours, right = _flat([ours]), _flat([right])
+            ours, right = _flat([ours]).to(right.device), _flat([right])
             if not right.sum().isfinite():  # logits that are masked with -inf
                 ours, right = ours[right.isfinite()], right[right.isfinite()]
             errors[f"output {number}"] = relative_error(ours, right)
