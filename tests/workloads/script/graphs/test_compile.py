@@ -121,7 +121,7 @@ def test_a_script_that_reads_the_gradient_of_its_logits_stays_eager(backend, sam
 
 def with_extra_head(model, features):
     logits = model.plain(features)
-    return logits, logits.square().mean(), model.head(features)
+    return logits, logits.square().mean(), model.head(logits)
 
 
 def leaving_out_the_head():

@@ -43,8 +43,10 @@ class ActiveSwitches:
 def install(switches: dict[str, Any]) -> ActiveSwitches:
     """Turn on these switches, given by name, for whatever the script does from now on."""
     from windtunnel.workloads.script.injected.switches.models import Models
+    from windtunnel.workloads.script.injected.switches.tracing.inner_gradients import redirect_reads
 
     patches = ExitStack()
+    redirect_reads(patches)  # first, so that loss scaling sees the script's reads before they are redirected
     wanted = {f"amp={value}" if name == "amp" else name: value for name, value in switches.items()}
     active = [_started(choice, wanted[choice], patches) for choice in _CLASSES if choice in wanted]
     on_models = [switch for switch in active if isinstance(switch, (CallSwitch, FlagSwitch))]

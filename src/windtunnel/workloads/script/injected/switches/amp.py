@@ -19,6 +19,7 @@ from windtunnel.speedups.precision import autocast
 from windtunnel.workloads.script.injected.switches.checking import WatchingOperators, undisturbed
 from windtunnel.workloads.script.injected.switches.nested import map_tensors, tensors_in
 from windtunnel.workloads.script.injected.switches.switch import Call, CallSwitch, Forward
+from windtunnel.workloads.script.injected.switches.tracing.inner_gradients import with_links
 
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -44,6 +45,7 @@ class Bf16Switch(CallSwitch):
         if in_float32:
             sigmoid.register()
         kept: list[tuple[nn.Module, str]] = []
+        to_float32 = as_written.to_float32
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             sigmoid.enabled = in_float32
@@ -54,8 +56,8 @@ class Bf16Switch(CallSwitch):
                 sigmoid.enabled = False
             for layer, name in kept:
                 if name in vars(layer):
-                    vars(layer)[name] = map_tensors(_to_float32, vars(layer)[name], in_place=True)
-            return map_tensors(_to_float32, outputs, in_place=True)
+                    vars(layer)[name] = map_tensors(to_float32, vars(layer)[name], in_place=True)
+            return map_tensors(to_float32, outputs, in_place=True)
 
         switched = _Pass(call, forward)
         if switched.kept_in_attributes:  # such as an extra loss, which the script reads after the call
@@ -91,6 +93,7 @@ class _Pass:
                 outputs = tensors_in(forward(*args, **kwargs))
             self.ends_in_sigmoid = self._has_sigmoid and any(map(_holds_probabilities, outputs))
             found = Search(model).tensors
+            self.to_float32 = with_links(_to_float32, [*outputs, *found.values()])
             self.kept_anywhere = [describe(place) for place, tensor in found.items() if tensor.dtype in _HALVES]
             self.kept_in_attributes = [
                 (layer, name)

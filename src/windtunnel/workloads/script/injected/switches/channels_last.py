@@ -20,6 +20,7 @@ from windtunnel.speedups.model_state.state import describe
 from windtunnel.workloads.script.injected.switches.checking import WatchingOperators, undisturbed
 from windtunnel.workloads.script.injected.switches.nested import map_tensors, tensors_in
 from windtunnel.workloads.script.injected.switches.switch import Call, CallSwitch, Forward, patch
+from windtunnel.workloads.script.injected.switches.tracing.inner_gradients import with_links
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
 _HOOK_ID = -1  # PyTorch numbers its hooks from 0
@@ -67,7 +68,7 @@ class ChannelsLastSwitch(CallSwitch):
                 for layer in hooked:
                     del layer._forward_pre_hooks[_HOOK_ID]
             if as_written.outputs_contiguous:
-                return map_tensors(_to_contiguous, outputs, in_place=True)
+                return map_tensors(as_written.to_contiguous, outputs, in_place=True)
             return outputs
 
         hooked += _layers_that_get_nchw(call, forward, layers)
@@ -135,6 +136,7 @@ class _Pass:
             self.changes_inputs = not all(torch.equal(now, before) for now, before in inputs)
             kept = Search(model).tensors.items()  # such as the features that a hook stores
             self.kept_in_nhwc = [describe(place) for place, one in kept if _is_nhwc(one) and not one.is_contiguous()]
+            self.to_contiguous = with_links(_to_contiguous, [*outputs, *(one for _, one in kept)])
             self.outputs_contiguous = all(one.is_contiguous() for one in outputs if one.dim() == 4)
 
     def _see(self, operator: str, args: tuple[Any, ...], result: Any) -> None:

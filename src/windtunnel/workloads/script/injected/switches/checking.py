@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
@@ -112,11 +113,18 @@ def without_tuning() -> Iterator[None]:
 
 
 def differentiate(
-    outputs: Iterable[Tensor], sources: Iterable[Tensor], starts: Iterable[Tensor], retain_graph: bool = False
+    outputs: Iterable[Tensor | GradientEdge],
+    sources: Iterable[Tensor | GradientEdge],
+    starts: Iterable[Tensor],
+    retain_graph: bool = False,
+    create_graph: bool = False,
 ) -> tuple[Tensor | None, ...]:
-    """Do as `torch.autograd.grad` with `allow_unused`, which would import SymPy to compare the shapes of `starts`."""
-    return torch.autograd._engine_run_backward(
-        tuple(outputs), tuple(starts), retain_graph, False, tuple(sources), True, accumulate_grad=False
+    """Do as `torch.autograd.grad` with `allow_unused`, which would import SymPy to compare the shapes of `starts`.
+
+    Neither the observer nor a switch sees this pass, as they patch the function under another name.
+    """
+    return torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(starts), retain_graph, create_graph, tuple(sources), True, accumulate_grad=False
     )
 
 

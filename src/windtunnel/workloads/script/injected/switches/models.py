@@ -26,6 +26,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from windtunnel.workloads.script.injected.outside_dynamo import passes_through
 from windtunnel.workloads.script.injected.switches.switch import CallSwitch, FlagSwitch, Forward, patch
 from windtunnel.workloads.script.injected.switches.switched_model import SwitchedModel
+from windtunnel.workloads.script.injected.uncounted import UncountedWork
 
 _MOST_MODELS = 256  # a script that builds a module for each step would otherwise do nothing but check them
 _eval_frame = torch._C._dynamo.eval_frame
@@ -70,7 +71,7 @@ class Models:
         return passes_through(call) if hasattr(_eval_frame, "get_eval_frame_callback") else call
 
     def _model_for(self, module: nn.Module) -> SwitchedModel | None:
-        if threading.get_ident() != self._thread or _is_transformed():
+        if threading.get_ident() != self._thread or UncountedWork.depth or _is_transformed():
             return None
         if "forward" in module.__dict__ and hasattr(module, "training_step"):
             return None  # under DDP, Lightning calls `training_step` by making it the module's `forward`

@@ -22,12 +22,12 @@ from windtunnel.workloads.script.injected.switches.cuda_graph.gpu import Gpu
 from windtunnel.workloads.script.injected.switches.cuda_graph.replay import (
     BackwardGraph,
     CapturedCall,
-    Pattern,
     Requests,
 )
 from windtunnel.workloads.script.injected.switches.switch import Call, Forward
 from windtunnel.workloads.script.injected.switches.tracing.constants import UsingConstants, generator_of
-from windtunnel.workloads.script.injected.switches.tracing.inspection import Inspection
+from windtunnel.workloads.script.injected.switches.tracing.dependencies import Pattern
+from windtunnel.workloads.script.injected.switches.tracing.inspection import RETAINS_GRADIENTS, Inspection
 from windtunnel.workloads.script.injected.switches.tracing.signature import Opaque, signature
 from windtunnel.workloads.script.injected.switches.tracing.tensors import distinct_tensors, replaced, walk_graph
 
@@ -128,6 +128,8 @@ class _Capture:
         if inspection.carried:
             layer, name = inspection.carried[0]
             raise CannotUse(KEY, f"a pass leaves {type(layer).__name__}.{name} to the next, which a graph would freeze")
+        if inspection.retains_gradients:
+            raise CannotUse(KEY, RETAINS_GRADIENTS)
         if inspection.constants.reads_gradients:
             raise CannotUse(KEY, "its forward pass reads a tensor's .grad, which a graph would freeze")
         if inspection.constants.other_transfer is not None:

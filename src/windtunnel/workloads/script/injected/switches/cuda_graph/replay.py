@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from windtunnel.workloads.script.injected.switches.switch import Call
+from windtunnel.workloads.script.injected.switches.tracing.dependencies import Pattern
 from windtunnel.workloads.script.injected.switches.tracing.inspection import Inspection
-from windtunnel.workloads.script.injected.switches.tracing.recomputing import Gradients, RepeatableCall
+from windtunnel.workloads.script.injected.switches.tracing.recomputing import SECOND_PASS, Gradients, RepeatableCall
 from windtunnel.workloads.script.injected.switches.tracing.tensors import replaced
-
-Pattern = tuple[bool, ...]  # for each output, whether the script's backward pass brings it a gradient
 
 
 class BackwardGraph(NamedTuple):
@@ -32,7 +32,10 @@ class Requests:
     """What the script's backward passes have asked for so far."""
 
     patterns: set[Pattern] = field(default_factory=set)
-    second_order: bool = False
+    why_eager: str | None = None
+
+    def need_eager(self, reason: str) -> None:
+        self.why_eager = self.why_eager or reason
 
 
 @dataclass(eq=False)
@@ -61,8 +64,12 @@ class CapturedCall:
         if not self.backwards:
             with torch.no_grad():
                 return replaced(self.results, self.outputs, self.replay_forward(inputs), unshared=True)
-        sources = [inputs[position] for position in self.input_positions] + self.weights
-        pending = _PendingCall(self, RepeatableCall(self.inspection, args, kwargs), inputs, sources)
+        repeatable = RepeatableCall(
+            self.inspection, Call(self.inspection.module, args, kwargs), self.requests.need_eager
+        )
+        sources = repeatable.sources = [inputs[position] for position in self.input_positions] + self.weights
+        repeatable.differentiable = tuple(output.requires_grad for output in self.outputs)
+        pending = _PendingCall(self, repeatable, inputs)
         self._pending = weakref.ref(pending)
         return replaced(self.results, self.outputs, _Replay.apply(pending, *sources), unshared=True)
 
@@ -87,27 +94,22 @@ class CapturedCall:
 class _PendingCall:
     """A call whose backward pass may still come. Only its autograd node holds it."""
 
-    def __init__(
-        self, captured: CapturedCall, repeatable: RepeatableCall, inputs: list[Tensor], sources: list[Tensor]
-    ) -> None:
-        self.captured, self.inputs = captured, inputs
-        self._repeatable, self._sources = repeatable, sources
+    def __init__(self, captured: CapturedCall, repeatable: RepeatableCall, inputs: list[Tensor]) -> None:
+        self.captured, self.repeatable, self.inputs = captured, repeatable, inputs
 
-    def gradients(self, grad_outputs: Gradients) -> Gradients:
+    def gradients(self, pattern: Pattern, grad_outputs: Gradients) -> Gradients:
         captured = self.captured
-        if torch.is_grad_enabled():
-            captured.requests.second_order = True
-            return self._repeatable.gradients(self._sources, grad_outputs)
-        pattern = tuple(gradient is not None for gradient in grad_outputs)
+        if self.repeatable.is_needed():
+            return self.repeatable.gradients(grad_outputs)
         if not any(pattern):
-            return [None] * len(self._sources)
+            return [None] * len(self.repeatable.sources)
         gradients: Gradients
         if pattern in captured.backwards:
             gradients = captured.replay_backward(pattern, grad_outputs)
         else:
             captured.requests.patterns.add(pattern)
             gradients = self._gradients_from_zeros(pattern, grad_outputs)
-        if unused := captured.inspection.unused_weights(pattern):  # compiled code in the graph gives them zeros
+        if unused := captured.inspection.dependencies.unused_weights(pattern):  # compiled code gives them zeros
             count = len(captured.input_positions)
             pairs = zip(captured.weights, gradients[count:], strict=True)
             return [*gradients[:count], *(None if id(weight) in unused else one for weight, one in pairs)]
@@ -121,14 +123,14 @@ class _PendingCall:
         gradients = [gradient if position in reached else None for position, gradient in enumerate(gradients)]
         finite = [gradient.isfinite().all() for gradient in gradients if gradient is not None]
         if finite and not torch.stack(finite).all():  # zero times an infinite derivative of an unused output
-            return self._repeatable.gradients(self._sources, grad_outputs)
+            return self.repeatable.gradients(grad_outputs)
         return gradients
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, pending: _PendingCall, *_sources: Tensor) -> tuple[Tensor, ...]:
-        context.pending = pending
+        context.pending, context.repeatable = pending, pending.repeatable
         context.set_materialize_grads(False)
         outputs = pending.captured.replay_forward(pending.inputs)
         pairs = zip(outputs, pending.captured.outputs, strict=True)
@@ -137,12 +139,12 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        pending = context.pending
+        pending, pattern = context.pending, tuple(gradient is not None for gradient in grad_outputs)
         if pending is None:
-            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            context.pending = None
-        return None, *pending.gradients(grad_outputs)
+            raise RuntimeError(SECOND_PASS)
+        if pending.repeatable.is_last_pass(pattern):
+            context.pending = context.repeatable = None
+        return None, *pending.gradients(pattern, grad_outputs)
 
 
 def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -23,9 +23,8 @@ from windtunnel.workloads.script.injected.switches.cuda_graph import gpu
 from windtunnel.workloads.script.injected.switches.cuda_graph.capture import checked_capture, fits
 from windtunnel.workloads.script.injected.switches.cuda_graph.replay import CapturedCall, Requests
 from windtunnel.workloads.script.injected.switches.switch import Call, Forward, patch
+from windtunnel.workloads.script.injected.switches.tracing.dependencies import INPUT_WITH_HISTORY
 from windtunnel.workloads.script.injected.switches.tracing.first_order import TracingSwitch
-from windtunnel.workloads.script.injected.switches.tracing.inner_gradients import INNER_GRADIENTS
-from windtunnel.workloads.script.injected.switches.tracing.recomputing import SECOND_ORDER
 from windtunnel.workloads.script.injected.switches.tracing.replay_counts import REPLAYS
 from windtunnel.workloads.script.injected.switches.tracing.signature import Opaque, signature
 from windtunnel.workloads.script.injected.uncounted import UncountedWork, uncounted
@@ -109,8 +108,8 @@ class _GraphedModel:
         self._switch.calls[self._name] += 1
         inputs: list[Tensor] = []
         captured = None if self._is_dropped else self._graphs_for(Call(self._module, args, kwargs), inputs)
-        if captured and captured.inspection.has_dependent_outputs and self._switch.inner_gradients.are_read:
-            captured = self._drop(INNER_GRADIENTS)
+        if captured and captured.inspection.dependencies.would_free_history(inputs):
+            captured = self._note(INPUT_WITH_HISTORY)
         if captured is None:
             return self._inner(*args, **kwargs)
         self._replays += 1
@@ -119,8 +118,8 @@ class _GraphedModel:
         return captured.inspection.deliver(captured.run(args, kwargs, inputs))
 
     def _graphs_for(self, call: Call, inputs: list[Tensor]) -> CapturedCall | None:
-        if self._requests.second_order:
-            return self._drop(SECOND_ORDER)
+        if self._requests.why_eager is not None:
+            return self._drop(self._requests.why_eager)
         if self._switch.script_captures:
             return self._drop("the script captures CUDA graphs of its own")
         if _has_global_hooks() or torch.is_anomaly_enabled():

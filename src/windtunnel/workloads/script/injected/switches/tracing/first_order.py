@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._functorch import config as autograd_compiler
 
 from windtunnel.speedups.errors import CannotUse
+from windtunnel.workloads.script.injected.outside_dynamo import passes_through
 from windtunnel.workloads.script.injected.switches.checking import undisturbed, without_tuning
 from windtunnel.workloads.script.injected.switches.switch import Call, CallSwitch, Forward, patch
-from windtunnel.workloads.script.injected.switches.tracing.inner_gradients import INNER_GRADIENTS, InnerGradients
-from windtunnel.workloads.script.injected.switches.tracing.inspection import Inspection
-from windtunnel.workloads.script.injected.switches.tracing.recomputing import SECOND_ORDER, run_with_eager_second_order
+from windtunnel.workloads.script.injected.switches.tracing.dependencies import INPUT_WITH_HISTORY
+from windtunnel.workloads.script.injected.switches.tracing.inspection import RETAINS_GRADIENTS, Inspection
 from windtunnel.workloads.script.injected.switches.tracing.tensors import as_non_leaves
+from windtunnel.workloads.script.injected.switches.tracing.traced_call import TracedCall
 from windtunnel.workloads.script.injected.uncounted import UncountedWork
-
-_WATCHED_CALLS = 2  # stay eager, where it matters whether the script reads inner gradients
 
 
 class TracingSwitch(CallSwitch):
@@ -26,15 +28,28 @@ class TracingSwitch(CallSwitch):
     is_one_node = True  # of the autograd graph, for the whole call
 
     def start(self, patches: ExitStack) -> None:
-        self.inner_gradients = InnerGradients(patches)
         # With donated buffers a compiled backward pass can't run twice, as it does under retain_graph=True.
         patch(patches, autograd_compiler, "donated_buffer", False)
+        patch(patches, Tensor, "register_hook", _skipping_missing_gradients(Tensor.register_hook))
+
+
+def _skipping_missing_gradients(own_register: Callable[..., Any]) -> Callable[..., Any]:
+    """One node for a whole call sends None to the weights that a pass does not reach. Eager PyTorch calls no hook."""
+
+    @functools.wraps(own_register)
+    @passes_through
+    def register_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+        if torch.compiler.is_compiling() or UncountedWork.depth:
+            return own_register(tensor, hook)
+        return own_register(tensor, lambda gradient: None if gradient is None else hook(gradient))
+
+    return register_hook
 
 
 class FirstOrderOnly:
     def __init__(self, switch: TracingSwitch, call: Call, plain: Forward, fast: Forward) -> None:
         self._switch, self._module, self._plain, self._fast = switch, call.module, plain, fast
-        self._is_dropped, self._watched_calls = False, 0
+        self._is_dropped = False
         with undisturbed(call) as (module, args, kwargs):
             with without_tuning():  # the first pass may do what no later one does
                 first_args, first_kwargs = as_non_leaves((args, kwargs))
@@ -45,6 +60,8 @@ class FirstOrderOnly:
                 args, kwargs = as_non_leaves((args, kwargs))
                 plain(*args, **kwargs)
             changed = guard.first_change()
+        if self.inspection.retains_gradients:
+            raise CannotUse(switch.key, RETAINS_GRADIENTS)
         if self.inspection.carried:
             layer, name = self.inspection.carried[0]
             changed = f"{type(layer).__name__}.{name}"
@@ -54,20 +71,14 @@ class FirstOrderOnly:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_dropped or Inspection.is_running:
             return self._plain(*args, **kwargs)
-        if torch._C._current_graph_task_id() != -1:  # a CUDA graph around this repeats its call for create_graph=True
-            self._drop()
-            return self._plain(*args, **kwargs)
         if UncountedWork.depth or not torch.is_grad_enabled():
             return self._fast(*args, **kwargs)
-        if self.inspection.has_dependent_outputs:
-            self._watched_calls += 1
-            if self._switch.inner_gradients.are_read:
-                self._drop(INNER_GRADIENTS)
-            if self._is_dropped or self._watched_calls <= _WATCHED_CALLS:
-                return self._plain(*args, **kwargs)
-        call = Call(self._module, args, kwargs)
-        return run_with_eager_second_order(self.inspection, self._fast, call, self._drop, self._switch.is_one_node)
+        if self.inspection.dependencies.would_free_history((args, kwargs)):
+            self._switch.dropped(type(self._module).__name__, INPUT_WITH_HISTORY)
+            return self._plain(*args, **kwargs)
+        traced = TracedCall(self.inspection, self._drop, self._switch.is_one_node)
+        return traced.run(self._fast, Call(self._module, args, kwargs))
 
-    def _drop(self, reason: str = SECOND_ORDER) -> None:
+    def _drop(self, reason: str) -> None:
         self._is_dropped = True
         self._switch.dropped(type(self._module).__name__, reason)

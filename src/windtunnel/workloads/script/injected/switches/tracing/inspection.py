@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import compress
 from types import CodeType
 from typing import Any
 
@@ -17,12 +16,11 @@ from windtunnel.speedups.model_state.search import Search
 from windtunnel.workloads.script.injected.switches.checking import differentiate, undisturbed, without_tuning
 from windtunnel.workloads.script.injected.switches.switch import Call, Forward
 from windtunnel.workloads.script.injected.switches.tracing.constants import FindingConstants
-from windtunnel.workloads.script.injected.switches.tracing.tensors import (
-    as_non_leaves,
-    distinct_tensors,
-    walk_graph,
-    walk_nodes,
-)
+from windtunnel.workloads.script.injected.switches.tracing.dependencies import Dependencies
+from windtunnel.workloads.script.injected.switches.tracing.inner_gradients import retains_gradient
+from windtunnel.workloads.script.injected.switches.tracing.tensors import as_non_leaves, distinct_tensors, walk_graph
+
+RETAINS_GRADIENTS = "its forward pass calls retain_grad(), and the script would find no gradient there"
 
 
 class Inspection:
@@ -32,7 +30,7 @@ class Inspection:
         self.module, self.forward = call.module, forward
         self.device = next(call.module.parameters()).device
         self.constants = FindingConstants(self.device)
-        with _inspecting():
+        with running_as_written():
             self._watch(call)
         # A graph reads tensors by address, so one that only a cache holds, such as `lru_cache`, must not be freed.
         self._read = list(self.constants.still_alive.values())
@@ -58,12 +56,8 @@ class Inspection:
             self._ran |= self._code_of_backward_pass(results)
             if new := {one: after[one] for one in self.kept if one not in before}:
                 self.carried += self._left_to_next_pass(new, *as_non_leaves(arguments))
-        nodes = [one.grad_fn for one in results if one.grad_fn]
-        ancestors = walk_nodes([following for node in nodes for following, _ in node.next_functions])[0]
-        self.has_dependent_outputs = not set(nodes).isdisjoint(ancestors)
-        weights = set(map(id, call.module.parameters()))
-        self._weights_of = [weights.intersection(map(id, walk_graph([one])[1])) for one in results]
-        self._unused_weights: dict[tuple[bool, ...], set[int]] = {}
+        self.dependencies = Dependencies(results, call.module.parameters())
+        self.retains_gradients = any(map(retains_gradient, results))
 
     def _code_of_backward_pass(self, results: list[Tensor]) -> set[CodeType]:
         """Hooks and an autograd function's `backward` read Python state too, such as a gradient reversal's factor."""
@@ -87,13 +81,6 @@ class Inspection:
         now = _tensor_attributes(self.module)
         return [one for one, tensor in new.items() if id(tensor) in second.used or now.get(one) is tensor]
 
-    def unused_weights(self, pattern: tuple[bool, ...]) -> set[int]:
-        """Return the id() of each weight that eager PyTorch gives no gradient, if only these results get one."""
-        if pattern not in self._unused_weights:
-            used = compress(self._weights_of, pattern) if len(pattern) == len(self._weights_of) else self._weights_of
-            self._unused_weights[pattern] = set().union(*self._weights_of).difference(*used)
-        return self._unused_weights[pattern]
-
     def search(self) -> PassSearch:
         return PassSearch(self.module, self._ran)
 
@@ -114,12 +101,13 @@ class Inspection:
 
 
 @contextmanager
-def _inspecting() -> Iterator[None]:
-    Inspection.is_running = True
+def running_as_written() -> Iterator[None]:
+    """In the block, compiled code and the fused kernels give way to the model's own Python."""
+    before, Inspection.is_running = Inspection.is_running, True
     try:
         yield
     finally:
-        Inspection.is_running = False
+        Inspection.is_running = before
 
 
 def _tensor_attributes(model: nn.Module) -> dict[Attribute, Tensor]:
