@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,6 +39,7 @@ _FEWEST_PROBED_STEPS = 6
 _MOST_GRADS_IN_A_STEP = 100
 _TORCH = os.path.dirname(torch.__file__) + os.sep  # noqa: PTH120
 _INJECTED = os.path.dirname(__file__) + os.sep  # noqa: PTH120
+_graph_task, _dispatch_modes = torch._C._current_graph_task_id, torch._C._len_torch_dispatch_stack
 
 
 class _Steps:
@@ -52,11 +52,12 @@ class _Steps:
         self.device_name: str | None = None
         self.rank = 0
         self.thread = threading.get_ident()
-        self.batches_by_workers: Counter[int] = Counter()
+        self.batches_by_workers: dict[int, int] = {}
         self.batches_since_setup = 0
         self.operators: dict[str, int] = {}
         self.first_at = self.last_at = 0.0  # these and the other times are `time.perf_counter()`
         self.next_mark_at = self.next_snapshot_at = self.next_probe_check_at = 0.0
+        self.routine_until = 0.0  # before this, a call of `backward` needs no mark, snapshot or check
         # The interval since the last mark:
         self.marked_at, self.marked_count, self.marked_blocks = 0.0, 0, 0
         self.loader_wait = self.loader_wait_at_last_step = 0.0
@@ -147,6 +148,13 @@ class Observer:
         if not self._observing:
             return
         try:
+            # Most steps are only counted. Each function that they call costs a launch-bound script about 0.1%.
+            steps, now = self._steps, time.perf_counter()
+            is_routine = now < steps.routine_until and steps.count + 1 < steps.losses.next_step and not steps.evaluated
+            if is_routine and accumulates and not (UncountedWork.depth or _dispatch_modes()) and _graph_task() == -1:
+                steps.count += 1
+                steps.last_at, steps.loader_wait_at_last_step, self._grads_since_backward = now, steps.loader_wait, 0
+                return
             if not self._is_the_scripts_own() or not self._is_a_step(accumulates):
                 return
             if self._capturing is not None:
@@ -171,7 +179,7 @@ class Observer:
 
     @never_compiled
     def capture_began(self, _: None, graph: Any, *_options: Any) -> None:
-        self._capturing = graph
+        self._capturing, self._steps.routine_until = graph, 0.0
 
     @never_compiled
     def capture_ended(self, *_: Any) -> None:
@@ -189,7 +197,7 @@ class Observer:
         if threading.get_ident() == steps.thread:  # a thread that prefetches does not hold up the step
             steps.loader_wait += seconds
         if workers is not None:
-            steps.batches_by_workers[workers] += 1
+            steps.batches_by_workers[workers] = steps.batches_by_workers.get(workers, 0) + 1
             steps.batches_since_setup += 1
             if workers and steps.batches_since_setup <= workers * getattr(loader, "_prefetch_factor", 0):
                 steps.prefetched = True
@@ -219,9 +227,9 @@ class Observer:
 
     def _is_the_scripts_own(self) -> bool:
         """A pass is not if a switch runs it, if it is nested in another, or if torch.compile traces it."""
-        if UncountedWork.depth or torch._C._current_graph_task_id() != -1 or get_worker_info() is not None:
+        if UncountedWork.depth or _graph_task() != -1 or get_worker_info() is not None:
             return False
-        if not torch._C._len_torch_dispatch_stack():  # far quicker than the next line
+        if not _dispatch_modes():  # far quicker than the next line
             return True
         return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None
 
@@ -261,6 +269,8 @@ class Observer:
             self._write(complete=False)
         if self._is_probe and self._probe_is_due(now):
             self._end_probe()
+        if not self._is_probe and self._grads_since_backward is not None:
+            steps.routine_until = min(steps.next_mark_at, steps.next_snapshot_at)
 
     def _first_step(self, now: float) -> None:
         steps = self._steps
