@@ -30,6 +30,7 @@ class Bf16Switch(CallSwitch):
 
     def start(self, patches: ExitStack) -> None:
         self._sigmoid = _Float32Sigmoid(patches)
+        patches.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
 
     def wrap(self, call: Call, inner: Forward) -> Forward:
         as_written = _Pass(call, inner)
@@ -39,6 +40,9 @@ class Bf16Switch(CallSwitch):
         device = next(call.module.parameters()).device
         if device.type == "cuda" and self.dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
             raise CannotUse(self.key, "this GPU only emulates bf16. Try train.amp=fp16")
+        # In half precision, cuDNN would build an attention kernel for half a second for each new shape. The flag stays
+        # off between calls, as gradient checkpointing must repeat a pass with the same kernels.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         context = autocast(device, self.dtype)
         sigmoid, in_float32 = self._sigmoid, as_written.ends_in_sigmoid
         if in_float32:

@@ -50,7 +50,9 @@ class CudaGraphSwitch(TracingSwitch):
         self.script_captures = False
         self.graphs: weakref.WeakSet[CapturedCall] = weakref.WeakSet()
         self._gpus: dict[torch.device, gpu.Gpu] = {}
+        self._devices: set[torch.device] = set()  # of the models so far
         super().start(patches)
+        patches.callback(torch.autograd.set_multithreading_enabled, torch._C._is_multithreading_enabled())
         own_begin = torch.cuda.CUDAGraph.capture_begin
 
         def capture_begin(*args: Any, **kwargs: Any) -> None:
@@ -65,6 +67,11 @@ class CudaGraphSwitch(TracingSwitch):
             return inner
         if len(devices) > 1:
             raise CannotUse(self.key, "its parameters are on several devices")
+        # Autograd hands each backward pass to a thread for that GPU, which takes about as long as a small replay.
+        # Those threads gain something only if several GPUs can work side by side.
+        self._devices |= devices
+        if torch.is_grad_enabled():
+            torch.autograd.set_multithreading_enabled(len(self._devices) > 1)
         self.why_idle = "no call of a model came often enough with the same shapes and arguments"
         return _GraphedModel(self, call.module, inner)
 

@@ -1,0 +1,45 @@
+"""The settings of PyTorch that a switch changes for the whole process."""
+
+import threading
+
+import pytest
+import torch
+from script_loops import Net, squared, train
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def test_under_a_graph_the_backward_pass_runs_in_the_scripts_thread(device, run_with):
+    def script():
+        threads = set()
+
+        def loss_of(model, features, step):
+            loss = squared(model, features, step)
+            loss.register_hook(lambda _: threads.add(threading.current_thread()))
+            return loss
+
+        train(Net(), device, loss_of)
+        return threads, torch.autograd.is_multithreading_enabled()
+
+    assert run_with(script, cuda_graph=True).values == ({threading.current_thread()}, False)
+    assert torch.autograd.is_multithreading_enabled()
+
+
+class CheckpointedAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(64, 1, 64, batch_first=True)
+
+    def forward(self, tokens):
+        return checkpoint(self.layer, tokens, use_reentrant=False)
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bf16_avoids_cudnns_attention_in_a_recomputed_pass_too(kind, run_with):
+    def script():
+        CheckpointedAttention().to(kind)(torch.randn(2, 16, 64, device=kind)).square().mean().backward()
+        return torch.backends.cuda.cudnn_sdp_enabled()
+
+    run = run_with(script, amp="bf16")
+    assert (run.values, run.results["amp"].acted, run.results["amp"].dropped) == (False, True, False)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
