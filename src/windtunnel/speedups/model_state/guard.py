@@ -9,7 +9,7 @@ import operator
 import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import chain, compress
@@ -37,10 +37,17 @@ def recording_code() -> Iterator[set[CodeType]]:
         if event == "call" and not str(frame.f_globals.get("__name__")).startswith("windtunnel."):
             ran.add(frame.f_code)
 
-    profiler = sys.getprofile()
-    sys.setprofile(record)
-    try:
+    with profiling(record):
         yield ran
+
+
+@contextmanager
+def profiling(watch: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Show `watch` this thread's calls in the block. A profiler of the script's own goes on afterwards."""
+    profiler = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
     finally:
         is_cprofile = profiler is not None and not callable(profiler)  # which installs itself from C
         sys.setprofile(None if is_cprofile else profiler)
@@ -215,8 +222,8 @@ def _first_unequal(places: list[Place], now: list[Any], before: list[Any]) -> st
 
 
 @contextmanager
-def substituting(found: Search, substitutes: dict[int, Tensor]) -> Iterator[None]:
-    """In the block, the model finds these tensors wherever it held the ones with those ids.
+def substituting(found: Search, substitutes: dict[int, Any]) -> Iterator[None]:
+    """In the block, the model finds these objects wherever it held the ones with those ids.
 
     That includes an RNN's list of weights and its weak references to them. If they disagreed, it would move them.
     """

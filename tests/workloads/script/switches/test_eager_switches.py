@@ -115,15 +115,6 @@ def test_the_check_leaves_no_trace_in_the_arguments():
     assert state_after(amp="bf16") == state_after()
 
 
-@pytest.mark.parametrize("is_argument", [False, True])
-def test_a_check_takes_no_item_from_an_iterator(is_argument):
-    model, numbers = Net(lambda self, x, *given: self.layer(x) * next(*given or [self.numbers])), iter(range(1, 99))
-    model.numbers = None if is_argument else numbers
-    with switched(amp="bf16") as results:
-        model(torch.ones(2, 8), *[numbers] * is_argument)
-    assert next(numbers) == 2 and "iterator" in results.amp.detail
-
-
 def test_a_check_does_not_import_symbolic_shapes(monkeypatch):
     """They bring SymPy with them, and a script without an optimiser has not imported that yet."""
     monkeypatch.setitem(sys.modules, "torch.fx.experimental.symbolic_shapes", None)

@@ -7,12 +7,10 @@ the outputs. Like `torch.autograd.grad`, it leaves `.grad` and DistributedDataPa
 from __future__ import annotations
 
 import gc
-import io
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from windtunnel.speedups.comparison import Tolerances, relative_error, relative_errors
 from windtunnel.speedups.model_state.state import ModelState, random_state, set_random_state
 from windtunnel.workloads.script.injected.switches.nested import map_tensors, shared_with_copies, tensors_in
+from windtunnel.workloads.script.injected.switches.side_effects.silence import silence
 from windtunnel.workloads.script.injected.switches.switch import Call, Forward
 
 SAME_KERNELS = Tolerances(forward=0.001, backward=0.1)
@@ -47,13 +46,11 @@ def undisturbed(call: Call, seed: int = 0) -> Iterator[Call]:
     """Yield a copy of the call, to be run as often as needed. Afterwards the script's state is as it was.
 
     That covers parameters, buffers, `.grad`, the Python state of the model and its arguments, and the random
-    generators, which start from `seed`. What the model prints is discarded.
+    generators, which start from `seed`. What the model prints or logs is discarded. `rehearsal.lasting_effect` must
+    have found no other effect of the call.
     """
-    with _collecting_garbage_seldom(), _restoring(call, seed), ExitStack() as stack:
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        stack.enter_context(warnings.catch_warnings())
+    with _collecting_garbage_seldom(), _restoring(call, seed), silence(), ExitStack() as stack:
         stack.enter_context(register_optimizer_step_pre_hook(_refuse_optimizer_step))
-        warnings.simplefilter("ignore")
         torch.clear_autocast_cache()  # under the script's own autocast, no pass may get the weights that another cast
         stack.callback(torch.clear_autocast_cache)
         yield Call(call.module, *map_tensors(_detached_copy, _fresh_containers((call.args, call.kwargs))))
@@ -163,7 +160,7 @@ class Checker:
 
     def run(self, forward: Forward, perturbed: bool = False) -> PassResult:
         with undisturbed(self.call, seed=int(perturbed)) as (module, args, kwargs):
-            _detach_kept_tensors(module)
+            detach_kept_tensors(module)
             if self._without_dropout:
                 _turn_off_dropout(module)
             if perturbed:
@@ -218,7 +215,7 @@ def _refuse_optimizer_step(*_: Any) -> None:
     raise RuntimeError("the model's forward pass steps an optimiser")
 
 
-def _detach_kept_tensors(model: nn.Module) -> None:
+def detach_kept_tensors(model: nn.Module) -> None:
     """A hidden state that the model keeps leads into the script's own graph, which a check must not free."""
     for layer in model.modules():
         for name, value in vars(layer).items():

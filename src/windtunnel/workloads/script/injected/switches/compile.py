@@ -16,6 +16,7 @@ from windtunnel.speedups.compile import compilation_so_far
 from windtunnel.speedups.errors import CannotUse, type_and_message
 from windtunnel.workloads.script.injected.switches.checking import Checker
 from windtunnel.workloads.script.injected.switches.nested import tensors_in
+from windtunnel.workloads.script.injected.switches.side_effects.rehearsal import lasting_effect
 from windtunnel.workloads.script.injected.switches.switch import Call, Forward
 from windtunnel.workloads.script.injected.switches.tracing.first_order import FirstOrderOnly, TracingSwitch
 from windtunnel.workloads.script.injected.switches.tracing.replay_counts import REPLAYS
@@ -89,12 +90,14 @@ class _CompiledModel:
     def _checked(self, compiled: Forward, call: Call) -> Forward:
         try:
             with uncounted():
+                if effect := lasting_effect(call, self._inner):
+                    raise CannotUse(self._switch.key, effect)
                 difference = Checker(call).difference(compiled, self._inner)
             if difference is None:
                 return compiled
             reason = f"compared with eager PyTorch, {difference}"
         except Exception as error:
-            reason = type_and_message(error)
+            reason = error.reason if isinstance(error, CannotUse) else type_and_message(error)
         self._switch.dropped(f"{type(self._module).__name__} with other shapes", reason)
         return self._inner
 

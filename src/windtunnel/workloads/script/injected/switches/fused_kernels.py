@@ -15,6 +15,7 @@ from windtunnel.speedups.fused_kernels.switch import Fusion
 from windtunnel.speedups.model_state.guard import Guard
 from windtunnel.workloads.script.injected.switches.checking import SAME_KERNELS, Checker, undisturbed, without_tuning
 from windtunnel.workloads.script.injected.switches.nested import map_tensors, tensors_in
+from windtunnel.workloads.script.injected.switches.side_effects.rehearsal import lasting_effect
 from windtunnel.workloads.script.injected.switches.switch import Call, Forward
 from windtunnel.workloads.script.injected.switches.tracing.first_order import FirstOrderOnly, TracingSwitch
 from windtunnel.workloads.script.injected.switches.tracing.inspection import Inspection
@@ -78,6 +79,8 @@ class _FusedModel:
         if len(self._traces) == _MOST_TRACES:
             raise CannotUse(self._key, f"the script keeps changing {change}, which torch.fx would freeze")
         with uncounted(), attribute_errors_to(self._key):
+            if effect := lasting_effect(call, self._inner):
+                raise CannotUse(self._key, effect)
             return self._trace(call)
 
     def _trace(self, call: Call) -> Fusion:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import io
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +18,7 @@ from windtunnel.workloads.script.injected.switches.checking import (
     Checker,
     without_tuning,
 )
+from windtunnel.workloads.script.injected.switches.side_effects.rehearsal import lasting_effect
 from windtunnel.workloads.script.injected.switches.switch import Call, CallSwitch, FlagSwitch, Forward
 from windtunnel.workloads.script.injected.uncounted import uncounted
 
@@ -67,8 +66,8 @@ class SwitchedModel:
         except CannotUse as refusal:
             self._drop(next(one for one in self._switches if one.key == refusal.key), mode, refusal.reason)
         except Exception as error:
-            if is_out_of_memory(error) or self._why_unchecked(mode, Call(self.module, args, kwargs)):
-                raise  # it fails without the switches too
+            if is_out_of_memory(error) or not self._may_be_a_switchs_fault(mode, Call(self.module, args, kwargs)):
+                raise
             # These inputs take a path that the first ones did not. Checking on them finds the switch at fault.
             return self._prepare(mode, Call(self.module, args, kwargs))(*args, **kwargs)
         del self._forwards[mode], forward
@@ -77,8 +76,9 @@ class SwitchedModel:
     def _prepare(self, mode: Mode, call: Call) -> Forward:
         chain = _Chain(partial(mode.entry, self.module))
         obstacle = _obstacle(call, mode)
-        if obstacle is None and torch.distributed.is_available() and torch.distributed.is_initialized():
-            obstacle = self._why_unchecked(mode, call)
+        is_checked_now = not all(getattr(switch, "checks_itself", False) for switch in self._switches)
+        if obstacle is None and (is_checked_now or _is_distributed()):
+            obstacle = self._why_unchecked(mode, call, with_backward=_is_distributed())
         for switch in self._switches:
             if switch.key in self._dropped[mode] or getattr(switch, "withdrawn", False):
                 continue
@@ -100,15 +100,30 @@ class SwitchedModel:
         subject = type(self.module).__name__
         switch.dropped(subject if mode.with_gradients else f"{subject} without gradients", reason)
 
-    def _why_unchecked(self, mode: Mode, call: Call) -> str | None:
-        """Say why a check can't run this call even without any switch."""
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    def _may_be_a_switchs_fault(self, mode: Mode, call: Call) -> bool:
+        if all(switch.key in self._dropped[mode] for switch in self._switches):
+            return False
         try:
-            with uncounted(), without_tuning(), _NoCommunication() if distributed else nullcontext():
-                Checker(call).run(partial(mode.entry, self.module))
+            self._try_as_written(mode, call, with_backward=True)
+        except Exception:
+            return False
+        return True
+
+    def _why_unchecked(self, mode: Mode, call: Call, with_backward: bool = True) -> str | None:
+        """Say why a check can't run this call even without any switch."""
+        try:
+            return self._try_as_written(mode, call, with_backward)
         except Exception as error:
             return f"its call can't be repeated for a check ({type_and_message(error).splitlines()[0]})"
-        return None
+
+    def _try_as_written(self, mode: Mode, call: Call, with_backward: bool) -> str | None:
+        """Return the effect that forbids a check, if the call has one."""
+        plain = partial(mode.entry, self.module)
+        with uncounted(), without_tuning(), _NoCommunication() if _is_distributed() else nullcontext():
+            effect = lasting_effect(call, plain)
+            if effect is None and with_backward:
+                Checker(call).run(plain)
+        return effect
 
 
 class _Chain:
@@ -167,12 +182,12 @@ def _require_same_results(switch: CallSwitch, call: Call, candidate: Forward, re
         raise CannotUse(switch.key, f"compared with eager PyTorch, {difference}")
 
 
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def _obstacle(call: Call, mode: Mode) -> str | None:
     module = call.module
-    attributes = (value for layer in module.modules() for value in vars(layer).values())
-    values = (*call.args, *call.kwargs.values(), *attributes)
-    if any(isinstance(value, Iterator) and not isinstance(value, io.IOBase) for value in values):
-        return "it holds an iterator or is called with one, and a check could use up its items"
     is_wrapped = any(type(part).__name__ in _SHARDING_WRAPPERS for part in module.modules())
     if is_wrapped or any(type(weight) is not nn.Parameter for weight in module.parameters()):
         return "its parameters are sharded, quantised or replaced, so a check can't put them back"

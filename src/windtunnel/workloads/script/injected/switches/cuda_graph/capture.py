@@ -24,6 +24,7 @@ from windtunnel.workloads.script.injected.switches.cuda_graph.replay import (
     CapturedCall,
     Requests,
 )
+from windtunnel.workloads.script.injected.switches.side_effects.rehearsal import lasting_effect
 from windtunnel.workloads.script.injected.switches.switch import Call, Forward
 from windtunnel.workloads.script.injected.switches.tracing.constants import UsingConstants, generator_of
 from windtunnel.workloads.script.injected.switches.tracing.dependencies import Pattern
@@ -41,6 +42,8 @@ def checked_capture(call: Call, forward: Forward, gpu: Gpu, requests: Requests, 
     def capture(call: Call) -> CapturedCall:
         return _Capture(call, forward, gpu, held_bytes).run(requests.patterns)
 
+    if effect := lasting_effect(call, forward):
+        raise CannotUse(KEY, effect)
     captured = capture(call)
     difference = None
     for pattern in captured.backwards or [None]:
