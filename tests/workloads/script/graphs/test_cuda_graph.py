@@ -154,7 +154,13 @@ def train_rnn(device, steps=8, dropout=0.0, between=lambda model, step: None):
 
 
 def test_an_lstm_with_a_hidden_state_that_gets_no_gradient(device, same_as_eager):
-    assert_replayed(same_as_eager(lambda: train_rnn(device)), 6, 2)
+    # cuDNN gives the outputs and the state from one autograd node, so the first capture foresees this.
+    assert_replayed(same_as_eager(lambda: train_rnn(device)), 6, 1 if device.type == "cuda" else 2)
+
+
+def test_a_model_that_returns_logits_and_a_loss_needs_one_capture(device, same_as_eager):
+    run = same_as_eager(lambda: train(Net(logits_and_loss), device, lambda net, x, step: net(x)[1]))
+    assert_replayed(run, 6, 1)
 
 
 def test_an_lstms_dropout_stays_random_after_a_new_seed_and_an_eager_call(device, run_with):
@@ -244,7 +250,7 @@ def test_outputs_in_a_distribution_and_in_a_cache_object(device, same_as_eager):
 
         return train(Net(body), device, loss_of), [cache.layers[0].keys for cache in caches]
 
-    assert_replayed(same_as_eager(script), 6, 2)
+    assert_replayed(same_as_eager(script), 6, 1)
 
 
 def test_an_extra_loss_that_the_model_keeps_in_an_attribute(device, same_as_eager):

@@ -222,7 +222,10 @@ class _Capture:
         ]
         captured.grad_outputs = _starts(outputs)
         everything = tuple(output.requires_grad for output in outputs)
-        for pattern in dict.fromkeys([everything, *filter(partial(fits, everything), patterns)]):
+        # A script seldom adds the logits to a loss that the model computed from them. Guessing so saves a capture.
+        inner = self._inspection.dependencies.inner
+        likely = tuple(needs_gradient and position not in inner for position, needs_gradient in enumerate(everything))
+        for pattern in dict.fromkeys([everything, *filter(partial(fits, everything), patterns or [likely])]):
             backward = partial(self._backward, outputs, captured.grad_outputs, pattern)
             if pattern != everything:  # its kernels may differ, and cuDNN can't tune them in a capture
                 self._backward(distinct_tensors(self._forward()), captured.grad_outputs, pattern)
@@ -240,7 +243,7 @@ class _Capture:
 
 def fits(everything: Pattern, pattern: Pattern) -> bool:
     """Return whether a call whose outputs can get these gradients could get those of `pattern`."""
-    return len(pattern) == len(everything) and all(compress(everything, pattern))
+    return len(pattern) == len(everything) and any(pattern) and all(compress(everything, pattern))
 
 
 def _alias(weight: Tensor) -> Tensor:
