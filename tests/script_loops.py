@@ -65,3 +65,7 @@ def reading_inner_gradients(way):
         return loss * torch.autograd.grad(loss, logits, retain_graph=True)[0].norm()
 
     return loss_of
+
+
+def assert_replayed(run, replays, captures):
+    assert (run.replays, run.captures, run.graph.dropped) == (replays, captures, False), run.graph.detail

@@ -7,6 +7,20 @@ from torch import nn
 
 from windtunnel.workloads.script.injected import switches
 
+EAGER = {"amp": "bf16", "channels_last": True, "fused_optimizer": True}
+
+
+class Net(nn.Module):
+    """A linear layer, with the test's function as the forward pass."""
+
+    def __init__(self, forward, layer=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self._forward = layer or nn.Linear(8, 4), forward
+
+    def forward(self, *inputs):
+        return self._forward(self, *inputs)
+
 
 class Results:
     def __init__(self, active):

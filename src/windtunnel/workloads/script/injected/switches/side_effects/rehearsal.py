@@ -53,7 +53,8 @@ def _run(forward: Forward, call: Call) -> None:
     kept = [value for layer in layers for value in vars(layer).values() if isinstance(value, Tensor)]
     roots = [one for one in distinct_tensors((outputs, kept)) if one.grad_fn is not None]
     nodes, leaves = walk_graph(roots)
-    has_hooks = RemovableHandle.next_id != first_hook or any(one._backward_hooks for one in (*leaves, *layers))
+    hooks = [leaf._backward_hooks for leaf in leaves] + [layer._backward_hooks for layer in layers]
+    has_hooks = RemovableHandle.next_id != first_hook or any(hooks)
     if leaves and (has_hooks or any(isinstance(node, BackwardCFunction) for node in nodes)):
         with torch.autograd.set_multithreading_enabled(False):  # only this thread is watched
             differentiate(roots, distinct_tensors(leaves), map(torch.ones_like, roots), retain_graph=True)

@@ -25,7 +25,7 @@ class Dependencies:
         self._differentiable = {position for position, one in enumerate(results) if one.requires_grad}
         edges = list(map(original_edge, results))
         nodes = [set(found) for found, _ in walks]
-        savers = [{node for node in found if _saves_tensors(type(node))} for found in nodes]
+        savers = [{node for node in found if _saves_tensors(node.__class__)} for found in nodes]
         self.inner: set[int] = set()  # the results that another is computed from
         self._spent_with = [{position} for position in range(self.count)]  # whose graph a pass from each result frees
         for first, edge in enumerate(edges):

@@ -88,7 +88,8 @@ class Reader:
             changed = hook(gradient)
             gradient = gradient if changed is None else changed
         if self.retains and (tensor := self._tensor()) is not None:
-            tensor.grad = gradient.clone() if _grad_of(tensor) is None else tensor.grad + gradient
+            earlier = _grad_of(tensor)
+            tensor.grad = gradient.clone() if earlier is None else earlier + gradient
         return gradient
 
 

@@ -1,34 +1,19 @@
-"""Each script runs as written and under train.cuda_graph, with a fake on the CPU and for real on a GPU."""
+"""Scripts that a CUDA graph serves. Each runs as written and switched, with a fake on the CPU and for real on a GPU."""
 
-import copy
 import cProfile
-import functools
-import gc
 import io
 import pickle
-import random
-import weakref
-from collections import OrderedDict
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 import torch
-from script_loops import Net, conv_net, gradient_penalty, logits_and_loss, reading_inner_gradients, squared, train
+from script_loops import Net, assert_replayed, conv_net, logits_and_loss, squared, train
 from torch import nn
-
-from windtunnel.workloads.script.injected.switches.cuda_graph.gpu import Gpu
-from windtunnel.workloads.script.injected.switches.switch import Call
-from windtunnel.workloads.script.injected.switches.tracing.inspection import Inspection
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 IMAGES = (4, 3, 6, 6)
-SCALE = 1.0
 loss = None  # a script's global, with the name of a model's attribute
-
-
-def assert_replayed(run, replays, captures):
-    assert (run.replays, run.captures, run.graph.dropped) == (replays, captures, False), run.graph.detail
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -282,235 +267,6 @@ def test_with_our_autocast_and_channels_last_inside(device, same_as_eager):
     assert all(result.acted for result in run.results.values())
 
 
-def scaled(model, features):
-    hidden = model.drop(model.first(features)) * model.scale * model.options.scale * model.scales[0] * SCALE
-    return model.last(hidden * model.on_host * model.mask * model.first.weight.factor)
-
-
-CHANGES = {
-    "attribute": lambda model: setattr(model, "scale", 0.5),
-    "options": lambda model: setattr(model.options, "scale", 0.5),
-    "a parameter's attribute": lambda model: setattr(model.first.weight, "factor", 0.5),
-    "list": lambda model: model.scales.insert(0, 0.5),
-    "global": lambda model: globals().update(SCALE=0.5),
-    "dropout rate": lambda model: setattr(model.drop, "p", 0.1),
-    "a layer's mode": lambda model: model.drop.eval(),
-    "frozen": lambda model: model.first.requires_grad_(False),
-    "new parameter": lambda model: setattr(model.last, "bias", nn.Parameter(model.last.bias + 1)),
-    "moved parameter": lambda model: setattr(model.last.weight, "data", model.last.weight.data * 0.5),
-    "new layer": lambda model: setattr(model, "last", copy.deepcopy(model.last)),
-    "new buffer": lambda model: setattr(model, "mask", model.mask * 0.5),
-    "hook": lambda model: model.first.register_forward_hook(lambda layer, args, output: output * 0.5),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_between_steps_leads_to_a_new_capture(device, same_as_eager, change):
-    def loss_of(model, batch, step):
-        if step == 4:
-            CHANGES[change](model)
-        return squared(model, batch, step)
-
-    def script():
-        globals().update(SCALE=1.0)
-        model = Net(scaled, drop=nn.Dropout(0.5), scale=1.0, options=SimpleNamespace(scale=1.0), scales=[1.0])
-        model.on_host, model.first.weight.factor = torch.tensor(1.0), 1.0
-        model.register_buffer("mask", torch.ones(8))
-        return train(model, device, loss_of)
-
-    assert_replayed(same_as_eager(script), 4, 2)
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(context, features):
-        return features.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        return reverse(gradient)
-
-
-def reverse(gradient):
-    return -SCALE * gradient
-
-
-def with_tensor_hook(model, features):
-    hidden = model.first(features)
-    hidden.register_hook(model.hook)
-    return model.last(hidden)
-
-
-def with_layer_hook(hook):
-    model = Net()
-    model.last.register_full_backward_hook(lambda layer, gradients, _: (hook(gradients[0]),))
-    return model
-
-
-IN_BACKWARD = {
-    "function": lambda: Net(lambda net, x: net.last(Reverse.apply(net.first(x)))),
-    "tensor hook": lambda: Net(with_tensor_hook, hook=reverse),
-    "layer hook": lambda: with_layer_hook(reverse),
-}
-
-
-@pytest.mark.parametrize("way", IN_BACKWARD)
-def test_a_value_that_only_the_backward_pass_reads_is_watched(device, same_as_eager, way):
-    def loss_of(model, batch, step):
-        globals().update(SCALE=1.0 if step < 4 else 0.2)
-        return squared(model, batch, step)
-
-    assert_replayed(same_as_eager(lambda: train(IN_BACKWARD[way](), device, loss_of)), 4, 2)
-
-
-def test_a_backward_hook_that_stores_gradients_sees_each(device, same_as_eager):
-    def script():
-        seen = []
-        return train(with_layer_hook(lambda gradient: seen.append(gradient) or gradient), device), seen
-
-    assert "each pass changes" in same_as_eager(script).graph.detail
-
-
-def averages(model, features):
-    model.state = features if model.state is None else (model.state + features) / 2
-    return model.plain(model.state)
-
-
-def caches(model, features):
-    if model.state is None:
-        model.state = features.mean(0)
-    return model.plain(features - model.state)
-
-
-@pytest.mark.parametrize("body", [averages, caches])
-def test_a_state_that_the_script_resets_is_not_frozen(device, same_as_eager, body):
-    def loss_of(model, batch, step):
-        model.state = None
-        return squared(model, batch, step)
-
-    assert "leaves Net.state" in same_as_eager(lambda: train(Net(body), device, loss_of)).graph.detail
-
-
-def test_an_extra_loss_that_the_script_resets_and_a_list_that_it_adds_to(device, same_as_eager):
-    def body(model, features):
-        model.loss = model.first(features).abs().mean()
-        return model.plain(features), {"terms": []}
-
-    def loss_of(model, batch, step):
-        model.loss = None
-        output, more = model(batch)
-        more["terms"].append(step)
-        return output.square().mean() / len(more["terms"]) + model.loss
-
-    assert_replayed(same_as_eager(lambda: train(Net(body), device, loss_of)), 6, 1)
-
-
-def test_a_tensor_that_only_a_cache_holds_outlives_the_cache():
-    mask = functools.lru_cache(lambda: torch.ones(4))
-    model, reference = Net(lambda net, x: net.plain(x) * mask()), weakref.ref(mask())
-    inspection = Inspection(Call(model, (torch.ones(6, 4),), {}), model)
-    mask.cache_clear()
-    assert reference() is not None
-    del inspection
-    gc.collect()
-    assert reference() is None
-
-
-def test_what_the_pass_does_not_read_may_change(device, same_as_eager):
-    def loss_of(model, batch, step):
-        model.trainer.step = model.steps = step
-        model.scale = float("0.5")
-        model.mask.mul_(0.9)
-        return squared(model, batch, step)
-
-    def script():
-        trainer = SimpleNamespace(step=0, batches=iter([]))
-        model = Net(lambda net, x: net.plain(x) * net.scale * net.mask, trainer=trainer)
-        model.register_buffer("mask", torch.ones(4))
-        return train(model, device, loss_of)
-
-    assert_replayed(same_as_eager(script), 6, 1)
-
-
-class Registry(OrderedDict):
-    def __getitem__(self, name):
-        return super().__getitem__(name)()
-
-
-def test_a_registry_that_builds_what_it_returns_is_left_as_it_was(device, same_as_eager):
-    def script():
-        model = Net(lambda net, x: net.registry["tanh"](net.plain(x)), registry=Registry(tanh=nn.Tanh))
-        return train(model, device), dict.get(model.registry, "tanh") is nn.Tanh
-
-    assert_replayed(same_as_eager(script), 6, 1)
-
-
-def test_a_value_that_changes_in_every_step_ends_the_captures(device, same_as_eager):
-    def loss_of(model, batch, step):
-        model.scale = 1 / (1 + step)
-        return squared(model, batch, step)
-
-    run = same_as_eager(lambda: train(Net(lambda net, x: net.plain(x) * net.scale), device, loss_of, steps=60))
-    assert run.captures == 8 and "keeps changing model.scale" in run.graph.detail
-
-
-def counts(model, features):
-    model.count += 1
-    return model.plain(features) / model.count
-
-
-def carries(model, features):
-    model.hidden = model.plain(features) + (0 if model.hidden is None else model.hidden.detach())
-    return model.hidden
-
-
-def logs(model, features):
-    model.log.append(model.plain(features))
-    return model.log[-1]
-
-
-REFUSED = {
-    "changes model.count": counts,
-    "leaves Net.hidden": carries,
-    "reads a tensor's .grad": lambda net, x: net.plain(x) + (0 if net.last.bias.grad is None else net.last.bias.grad),
-    "changes model.log": logs,
-    "waits for the GPU": lambda net, x: net.plain(x) * (2 if x.sum() > 0 else 1),
-    "random numbers on the host": lambda net, x: net.plain(x) * random.random(),
-    "changes its inputs in place": lambda net, x: net.plain(x.mul_(2)),
-    "sparse gradients": lambda net, x: net.plain(x) + net.table((x[:, 0] > 0).long()),
-}
-
-
-@pytest.mark.parametrize("reason", REFUSED)
-def test_what_a_graph_cant_repeat_stays_eager_and_other_models_still_get_graphs(device, same_as_eager, reason):
-    def script():
-        random.seed(0)
-        model = Net(REFUSED[reason], count=0, hidden=None, log=[], table=nn.Embedding(2, 4, sparse=True)).to(device)
-        values = []
-        for _ in range(5):
-            batch = torch.randn(6, 4, device=device)
-            values += [batch, model(batch)]
-            values[-1].sum().backward()
-        return values, model.first.weight.grad, model.count, len(model.log), train(conv_net(), device, shape=IMAGES)
-
-    run = same_as_eager(script)
-    assert run.replays == 6 and run.graph.dropped and reason in run.graph.detail, run.graph.detail
-
-
-def test_an_argument_that_cant_be_described_stays_eager(device, same_as_eager):
-    def loss_of(model, batch, step):
-        return model(batch, SimpleNamespace(step=step)).mean()
-
-    run = same_as_eager(lambda: train(Net(lambda net, x, info: net.plain(x) * info.step), device, loss_of))
-    assert not run.graph.acted and "called with a SimpleNamespace" in run.graph.detail
-
-
-def test_a_replay_that_differs_from_eager_is_never_used(device, same_as_eager, monkeypatch):
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
-    run = same_as_eager(lambda: train(Net(), device))
-    assert not run.graph.acted and "does not give what eager PyTorch gives" in run.graph.detail
-
-
 def test_a_transformer_that_builds_its_mask_on_the_host(device, same_as_eager):
     def body(model, features):
         length = features.shape[1]
@@ -524,46 +280,6 @@ def test_a_transformer_that_builds_its_mask_on_the_host(device, same_as_eager):
         return train(Net(body, transformer=transformer), device, shape=(2, 8, 4), steps=6)
 
     assert_replayed(same_as_eager(script, tolerance=1e-3), 4, 1)
-
-
-def test_a_constant_that_the_batch_has_changed_in_place_is_not_frozen(device, same_as_eager):
-    def body(model, features):
-        total = torch.zeros(1, device=features.device)
-        total[0] = features.sum()
-        return model.plain(features) * (2 if total > 0 else 1)
-
-    assert "waits for the GPU" in same_as_eager(lambda: train(Net(body), device)).graph.detail
-
-
-@pytest.mark.parametrize("way", ["hook", "grad"])
-def test_a_script_that_reads_the_gradient_of_its_logits_stays_eager(device, same_as_eager, way):
-    run = same_as_eager(lambda: train(Net(logits_and_loss), device, reading_inner_gradients(way)))
-    assert "gradient of an intermediate tensor" in run.graph.detail
-
-
-@pytest.mark.parametrize("first_step", [0, 5])
-def test_a_gradient_penalty_gets_eager_gradients(device, same_as_eager, first_step):
-    def loss_of(model, batch, step):
-        if step < first_step:
-            return squared(model, batch.requires_grad_(), step)
-        return gradient_penalty(model, batch)
-
-    def script():
-        layers = nn.utils.spectral_norm(nn.Linear(4, 8)), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.3)
-        return train(nn.Sequential(*layers, nn.Linear(8, 1)), device, loss_of)
-
-    run = same_as_eager(script, tolerance=1e-3)
-    assert run.replays == max(first_step - 1, 1) and "create_graph=True" in run.graph.detail
-
-
-def test_second_order_gradients_through_chained_calls(device, same_as_eager):
-    def loss_of(model, batch, step):
-        value = model(model(batch)).square().mean()
-        if step < 5:
-            return value
-        return sum(one.square().sum() for one in torch.autograd.grad(value, model.parameters(), create_graph=True))
-
-    assert same_as_eager(lambda: train(Net(), device, loss_of)).captures == 2
 
 
 def test_a_hook_on_a_weight_runs_once_a_step(device, same_as_eager):
@@ -614,37 +330,10 @@ def test_a_pickled_model_holds_nothing_of_ours(device, run_with):
     assert run.values[2] == set(vars(conv_net()))
 
 
-def test_a_graph_that_would_take_too_much_memory_is_not_captured(device, same_as_eager, monkeypatch):
-    readings = iter(range(0, 2**40, 2**27))
-    monkeypatch.setattr(Gpu, "allocated_bytes", lambda gpu: next(readings))
-    monkeypatch.setattr(Gpu, "free_and_total_bytes", lambda gpu: (2**30, 2**30))
-    sizes = [6] * 4 + [3] * 4
-    run = same_as_eager(lambda: train(Net(), device, lambda net, x, step: squared(net, x[: sizes[step]], step)))
-    assert run.captures == 1 and "would hold 0.2 GiB" in run.graph.detail
-
-
 def test_the_scripts_own_profiler_keeps_running(device, run_with):
     with cProfile.Profile() as profile:
         assert_replayed(run_with(lambda: train(Net(), device), cuda_graph=True), 6, 1)
     assert [one.callcount for one in profile.getstats() if one.code is squared.__code__] == [8]
-
-
-def test_on_a_cpu_the_switch_is_idle(same_as_eager):
-    result = same_as_eager(lambda: train(Net(), "cpu")).graph
-    assert (result.acted, result.dropped, result.detail) == (False, False, "the script called no model on a GPU")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("reason", "body"),
-    [
-        ("random numbers on the host", lambda net, x: net.plain(x) + torch.randn(4).to(x.device)),
-        ("between the host and the GPU", lambda net, x: net.plain(x.cpu().to(x.device))),
-    ],
-)
-def test_host_work_on_a_real_gpu_stays_eager(same_as_eager, reason, body):
-    run = same_as_eager(lambda: train(Net(body), torch.device("cuda", 0)))
-    assert not run.graph.acted and reason in run.graph.detail, run.graph.detail
 
 
 @pytest.mark.gpu
@@ -658,14 +347,3 @@ def test_gpu_memory_does_not_grow_with_the_steps(run_with):
 
     run = run_with(script, cuda_graph=True)
     assert run.replays == 58 and run.values[2] <= run.values[1]
-
-
-def synchronizes(model, features):
-    output = model.plain(features)
-    torch.cuda.synchronize()
-    return output
-
-
-def test_after_a_failed_capture_random_numbers_and_other_graphs_still_work(device, same_as_eager):
-    run = same_as_eager(lambda: (train(Net(synchronizes), device), train(conv_net(), device, shape=IMAGES)))
-    assert run.replays == 6 and "dropped for Net: its capture failed" in run.graph.detail, run.graph.detail
