@@ -1,33 +1,27 @@
 """Stock PyTorch loops to measure against. They share no code with Windtunnel."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import timm
-import timm.optim
 import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
-from torchvision import models, transforms
-
-
-def resnet18() -> nn.Module:
-    model = models.resnet18(num_classes=10)
-    model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
-    return model.cuda()
+from torchvision import transforms
 
 
 class _Images(Dataset[tuple[Tensor, int]]):
     """As torchvision's CIFAR10 class serves them: one PIL image at a time."""
 
-    def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
-        self.images, self.labels = images, labels.tolist()
+    def __init__(self, images: np.ndarray, labels: np.ndarray, side: int) -> None:
+        self.images, self.labels = np.array(images), labels.tolist()
         self.transform = transforms.Compose(
             [
-                transforms.RandomCrop(32, padding=4),
+                transforms.RandomCrop(images.shape[1], padding=4),
                 transforms.RandomHorizontalFlip(),
+                *([] if side == images.shape[1] else [transforms.Resize(side)]),
                 transforms.ToTensor(),
                 transforms.Normalize((0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616)),
             ]
@@ -43,30 +37,31 @@ class _Images(Dataset[tuple[Tensor, int]]):
 class TutorialLoop:
     """Four workers, PyTorch's default precision, and the loss read after every step."""
 
-    def __init__(self, images: np.ndarray, labels: np.ndarray, batch: int) -> None:
-        self.loader = DataLoader(_Images(images, labels), batch, shuffle=True, num_workers=4, persistent_workers=True)
-        self.model = resnet18()
-        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, 0.9, weight_decay=5e-4)
+    def __init__(self, model: nn.Module, images: np.ndarray, labels: np.ndarray, batch: int, side: int) -> None:
+        dataset = _Images(images, labels, side)
+        self.loader = DataLoader(dataset, batch, shuffle=True, num_workers=4, persistent_workers=True, drop_last=True)
+        self.model = model
+        self.optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4)
         self.loss = 0.0
 
-    def epoch(self) -> int:
-        for images, labels in self.loader:
-            self.optimizer.zero_grad()
-            loss = functional.cross_entropy(self.model(images.cuda()), labels.cuda())
-            loss.backward()
-            self.optimizer.step()
-            self.loss += loss.item()
-        return len(self.loader.sampler)  # type: ignore[arg-type]
+    def steps(self) -> Iterator[None]:
+        while True:
+            for images, labels in self.loader:
+                self.optimizer.zero_grad()
+                loss = functional.cross_entropy(self.model(images.cuda()), labels.cuda())
+                loss.backward()
+                self.optimizer.step()
+                self.loss += loss.item()
+                yield
 
 
 class StockCeiling:
     """bf16, channels_last, torch.compile, fused SGD and one CUDA graph, on one batch that lies on the GPU."""
 
-    def __init__(self, batch: int, steps: int) -> None:
-        self.batch, self.steps = batch, steps
-        self.images = torch.randn(batch, 3, 32, 32, device="cuda").contiguous(memory_format=torch.channels_last)
-        self.labels = torch.randint(10, (batch,), device="cuda")
-        model = resnet18().to(memory_format=torch.channels_last)
+    def __init__(self, model: nn.Module, batch: int, side: int, classes: int) -> None:
+        self.images = torch.randn(batch, 3, side, side, device="cuda").contiguous(memory_format=torch.channels_last)
+        self.labels = torch.randint(classes, (batch,), device="cuda")
+        model = model.to(memory_format=torch.channels_last)
         self.model = torch.compile(model)
         self.optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=True)
         stream = torch.cuda.Stream()
@@ -86,16 +81,18 @@ class StockCeiling:
         loss.backward()
         self.optimizer.step()
 
-    def epoch(self) -> int:
-        for _ in range(self.steps):
+    def steps(self) -> Iterator[None]:
+        while True:
             self.graph.replay()
-        return self.batch * self.steps
+            yield
 
 
 class TimmLoop:
     """ResNet-50 from timm's parts, set as its train.py is for speed: prefetcher, bf16, channels_last and fused SGD."""
 
     def __init__(self, folder: Path, batch: int, workers: int, compiled: bool) -> None:
+        import timm.optim  # here, so that it adds nothing to the other peers' set-up
+
         images = timm.data.create_dataset("", str(folder))
         self.loader = timm.data.create_loader(
             images,

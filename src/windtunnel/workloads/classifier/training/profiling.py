@@ -24,7 +24,7 @@ TIMED_SECONDS, MOST_TIMED_STEPS, MOST_TRACED_STEPS = 1.0, 300, 10
 def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
     """Time and trace a few steps after the warm-up. The first rank keeps its trace."""
     shape, ranks = trainer.shapes[0], trainer.ranks
-    real = _steps(trainer, trainer.feed)
+    real = endless_steps(trainer, trainer.feed)
     guess = max(ranks.gather(_seconds_per_step(trainer, real, 3)))
     count = max(3, min(MOST_TIMED_STEPS, round(TIMED_SECONDS / guess)))
     _seconds_per_step(trainer, real, count // 4 + 1)  # uses up what the loader had fetched ahead
@@ -55,7 +55,7 @@ def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
     )
 
 
-def _steps(trainer: Trainer, feed: Feed) -> Iterator[None]:
+def endless_steps(trainer: Trainer, feed: Feed) -> Iterator[None]:
     """Run one full step for each `next`, without end."""
     usual = trainer.shapes[0]
     for number in itertools.count(1):
@@ -85,7 +85,7 @@ def _ceiling(trainer: Trainer, count: int) -> float:
     trainer.feed.start(trainer.order.rehearsal(shape))
     fixed = FixedFeed([trainer.feed.next(size) for size in shape.sizes])
     trainer.prepare(shape, fixed)
-    return _seconds_per_step(trainer, _steps(trainer, fixed), count)
+    return _seconds_per_step(trainer, endless_steps(trainer, fixed), count)
 
 
 def _activities(trainer: Trainer) -> list[ProfilerActivity]:
@@ -99,7 +99,7 @@ def _operator_bytes(trainer: Trainer) -> tuple[int | None, int | None]:
     """
     if trainer.graph is not None:  # a replay runs no operator
         return None, None
-    steps = _steps(trainer, trainer.feed)
+    steps = endless_steps(trainer, trainer.feed)
     _seconds_per_step(trainer, steps, 1)
     with profile(activities=_activities(trainer), profile_memory=True) as profiler:
         next(steps)
@@ -110,7 +110,7 @@ def _operator_bytes(trainer: Trainer) -> tuple[int | None, int | None]:
 
 
 def _trace(trainer: Trainer, count: int, path: Path) -> list[dict]:
-    steps = _steps(trainer, trainer.feed)
+    steps = endless_steps(trainer, trainer.feed)
     _seconds_per_step(trainer, steps, 1)  # starting the epoch is no part of a step
     with profile(activities=_activities(trainer)) as profiler:
         if trainer.ranks.backend:

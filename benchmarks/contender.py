@@ -1,0 +1,90 @@
+"""One contender of models.py, in a process of its own: it sets itself up, and then answers each line on its input."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+
+from windtunnel.launch.start import importing
+from windtunnel.system.environment import die_with_parent
+
+with importing():
+    import torch
+    from torch.profiler import ProfilerActivity, profile
+
+    from windtunnel.config.resolved import Config
+    from windtunnel.system.project import Project
+    from windtunnel.workloads.classifier.data.catalog import prepare
+
+TRACED_STEPS = 3
+
+
+def set_up(name: str, config: Config) -> Iterator[None]:
+    """Return the contender's steps, warmed up. It imports only what it needs, as its set-up is timed."""
+    dataset = prepare(config.data.source, Project.here())
+    if name.startswith("Windtunnel"):
+        from windtunnel.launch.ranks import Ranks
+        from windtunnel.workloads.classifier.job import Job
+        from windtunnel.workloads.classifier.training.profiling import endless_steps
+        from windtunnel.workloads.classifier.training.trainer import Trainer
+
+        job = Job(task="train", config=config, seed=0, dataset=dataset.folder, model=config.model, backend=None)
+        trainer = Trainer(job, Ranks(torch.device(config.launch.device, 0)))
+        trainer.warm_up()
+        return endless_steps(trainer, trainer.feed)
+
+    from peers import StockCeiling, TutorialLoop
+
+    from windtunnel.workloads.classifier.models.build import build_model
+
+    torch.backends.cudnn.benchmark = True
+    side, classes = config.data.image_size or dataset.info.size, len(dataset.info.classes)
+    model = build_model(config.model, classes, side).cuda()
+    if name == "tutorial loop":
+        return TutorialLoop(model, *dataset.split("train"), config.effective_batch, side).steps()
+    return StockCeiling(model, config.effective_batch, side, classes).steps()
+
+
+def seconds_per_step(steps: Iterator[None], count: int) -> float:
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(count):
+        next(steps)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) / count
+
+
+def longest_kernels(steps: Iterator[None], count: int) -> list[tuple[str, float, float]]:
+    """Each with its calls and milliseconds in a step. The first row is the sum of all."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        seconds_per_step(steps, TRACED_STEPS)
+    rows = [
+        (row.key, row.count / TRACED_STEPS, row.self_device_time_total / TRACED_STEPS / 1e3)
+        for row in profiler.key_averages()
+        if row.self_device_time_total
+    ]
+    total = ("all kernels, some of which overlap", sum(row[1] for row in rows), sum(row[2] for row in rows))
+    return [total, *sorted(rows, key=lambda row: -row[2])[:count]]
+
+
+def main(name: str, config: Config) -> None:
+    die_with_parent()
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # what a library prints goes to the log
+    steps = set_up(name, config)
+    step_seconds = seconds_per_step(steps, 1)
+    torch.cuda.empty_cache()  # a graph keeps all that its step needs
+    next(steps)
+    print(json.dumps(torch.cuda.memory_reserved() / 2**20), file=answers)
+    for line in sys.stdin:
+        request, amount = json.loads(line)
+        if request == "time":
+            step_seconds = seconds_per_step(steps, max(3, round(amount / step_seconds)))
+            print(json.dumps(config.effective_batch / step_seconds), file=answers)
+        else:
+            print(json.dumps(longest_kernels(steps, amount)), file=answers)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Config.model_validate_json(sys.argv[2]))
