@@ -9,8 +9,10 @@ from torchvision import models
 
 from windtunnel.speedups.errors import CannotUse
 from windtunnel.speedups.fused_kernels.checks import FusionCheck
-from windtunnel.speedups.fused_kernels.layers import FusionState, NormLayer, for_second_consumer
-from windtunnel.speedups.fused_kernels.rewriting import rewrite
+from windtunnel.speedups.fused_kernels.patterns import rewrite
+from windtunnel.speedups.fused_kernels.patterns.batch_norm import NormLayer
+from windtunnel.speedups.fused_kernels.patterns.second_consumer import for_second_consumer
+from windtunnel.speedups.fused_kernels.state import FusionState
 from windtunnel.speedups.fused_kernels.switch import Fusion
 from windtunnel.speedups.fused_kernels.tracing import traced
 from windtunnel.speedups.model_state.state import ModelState

@@ -18,7 +18,7 @@ from windtunnel.speedups.comparison import (
     same_random_numbers,
 )
 from windtunnel.speedups.errors import CannotUse
-from windtunnel.speedups.fused_kernels.layers import Watch
+from windtunnel.speedups.fused_kernels.state import Watch
 from windtunnel.speedups.fused_kernels.switch import KEY, Fusion, Mode
 from windtunnel.speedups.model_state.state import ModelState
 from windtunnel.speedups.muon import Muon
@@ -71,7 +71,8 @@ class FusionCheck:
             if actual._version != version:  # the model has changed it in place since
                 return
             if (error := relative_error(actual, expected)) > ALLOWED.forward:
-                name = next(name for name, module in self._fusion.model.named_modules() if module is layer)
+                modules = self._fusion.model.named_modules()
+                name = next((name for name, one in modules if vars(one) is vars(layer)), type(layer).__name__)
                 raise kernels_disagree(f"the output of model.{name} is off by {error:.0%}")
             expected.data.copy_(actual)
 

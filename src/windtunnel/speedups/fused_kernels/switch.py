@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from windtunnel.speedups.fused_kernels.layers import FusionState, Watch
-from windtunnel.speedups.fused_kernels.rewriting import rewrite
-from windtunnel.speedups.fused_kernels.tracing import traced
+from windtunnel.speedups.fused_kernels.arguments import Arguments
+from windtunnel.speedups.fused_kernels.patterns import LAYERS, rewrite
+from windtunnel.speedups.fused_kernels.state import FusionState, Watch
+from windtunnel.speedups.fused_kernels.tracing import FusedForward, traced
 from windtunnel.speedups.fused_kernels.weight_grad_stream import WeightGradStream
 
 KEY = "train.fused_kernels"
 Mode = Literal["plain", "references", "kernels"]  # "references" is the traced model with PyTorch's own layers
+_MOST_GRAPHS = 8  # of one module in one mode, as an argument may be a number that changes in each call
 
 
 class Fusion:
@@ -23,7 +24,7 @@ class Fusion:
         self.model = model
         self.state = FusionState(None if stream_dtype is None else WeightGradStream(model, stream_dtype))
         self._containers = [module for module in model.modules() if _holds_layers(module)]
-        self._forwards: dict[tuple[nn.Module, bool, bool], Callable[..., Any]] = {}
+        self._forwards: dict[tuple[nn.Module, bool, bool], dict[Arguments, Callable[..., Any] | None]] = {}
         self._traces = True
 
     @contextmanager
@@ -32,7 +33,7 @@ class Fusion:
         if self.state.weight_grad_stream is not None:
             self.state.weight_grad_stream.begin()
         for module in self._containers:
-            vars(module)["forward"] = partial(self._forward, module)
+            vars(module)["forward"] = FusedForward(self._forward, module)
         try:
             yield
         finally:
@@ -56,18 +57,19 @@ class Fusion:
         finally:
             self._traces, self.state.kernels, self.state.watch = True, True, None
 
-    def _forward(self, module: nn.Module, *inputs: Any, **options: Any) -> Any:
-        own = partial(type(module).forward, module)
-        if not self._traces or options or len(inputs) != 1 or not isinstance(inputs[0], Tensor):
-            return own(*inputs, **options)
-        key = module, module.training, torch.is_grad_enabled()
-        if key not in self._forwards:
-            graph = traced(module)
-            self._forwards[key] = graph.forward if graph is not None and rewrite(graph, self.state) else own
-        return self._forwards[key](*inputs)
+    def _forward(self, module: nn.Module, /, *inputs: Any, **options: Any) -> Any:
+        arguments, tensors = Arguments.of(inputs, options)
+        if self._traces and arguments is not None:
+            forwards = self._forwards.setdefault((module, module.training, torch.is_grad_enabled()), {})
+            if arguments not in forwards and len(forwards) < _MOST_GRAPHS:
+                graph = traced(module, arguments)
+                forwards[arguments] = graph.forward if graph is not None and rewrite(graph, self.state) else None
+            if (forward := forwards.get(arguments)) is not None:
+                return forward(*tensors)
+        return type(module).forward(module, *inputs, **options)
 
 
 def _holds_layers(module: nn.Module) -> bool:
     inner = (part for child in module.children() for part in child.modules())
     scripted = isinstance(module, torch.jit.ScriptModule)
-    return not scripted and "forward" not in vars(module) and any(type(p) in (nn.BatchNorm2d, nn.Conv2d) for p in inner)
+    return not scripted and "forward" not in vars(module) and any(isinstance(part, LAYERS) for part in inner)

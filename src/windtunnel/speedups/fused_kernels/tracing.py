@@ -3,12 +3,20 @@
 import copy
 import operator
 import warnings
+from functools import partial
+from types import FunctionType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx, nn
 
+from windtunnel.speedups.fused_kernels.arguments import ONE_TENSOR, Arguments
 from windtunnel.speedups.model_state.state import random_state, set_random_state
+
+
+class FusedForward(partial[Any]):
+    """Stands in for a module's `forward` while the kernels are applied. Any other replacement is the user's."""
 
 
 def unhooked(module: nn.Module) -> bool:
@@ -17,23 +25,47 @@ def unhooked(module: nn.Module) -> bool:
     )
 
 
-def traced(module: nn.Module) -> fx.GraphModule | None:
-    """Trace this module alone, or return None if its Python code does more than a graph can.
+def traced(module: nn.Module, arguments: Arguments = ONE_TENSOR) -> fx.GraphModule | None:
+    """Trace this module, or return None if its Python code does more than a graph can. The graph takes only tensors.
 
-    Its children stay calls in the graph, except that an nn.Sequential is unfolded.
+    Its children stay calls in the graph, except those that `_unfolds` names. A node's `meta["owner"]` is the module
+    whose own code made it.
     """
-    duplicate = _detached(module)
-    before, drawn = _attributes(duplicate), random_state()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            graph = _Tracer().trace(duplicate)
-    except Exception:  # such as a branch on a tensor
-        graph = None
-    if random_state() != drawn:
-        set_random_state(drawn)
-        return None
-    # fx keeps a tensor that the pass made from constants as a new attribute, so this refuses those too.
-    return fx.GraphModule(module, graph) if graph is not None and _attributes(duplicate) == before else None
+    closed: set[type] = set()  # the classes that could not be unfolded
+    while True:
+        tracer, drawn = _Tracer(module, arguments, closed), random_state()
+        try:
+            with warnings.catch_warnings(action="ignore"), patch.object(torch.autograd.Function, "apply", _refuse):
+                return fx.GraphModule(module, tracer.trace(_detached(module)))
+        except Exception:  # such as a branch on a tensor
+            set_random_state(drawn)
+            if len(tracer.owners) <= 1 or type(tracer.owners[-1]) in closed:
+                return None
+            closed.add(type(tracer.owners[-1]))
+
+
+def _unfolds(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
+    """Whether a child's pass becomes part of its parent's graph, where a pattern can see across the two.
+
+    That is so for an nn.Sequential, a subclass of BatchNorm2d, a layer that takes a list, and a layer without children
+    from outside PyTorch, which usually wraps a function.
+    """
+    forward = type(module).forward
+    own = vars(module).get("forward")
+    if not unhooked(module) or not (own is None or isinstance(own, FusedForward)):
+        return False
+    if not isinstance(forward, FunctionType) or type(module).__call__ is not nn.Module.__call__:
+        return False
+    if forward is nn.Sequential.forward or (isinstance(module, nn.BatchNorm2d) and type(module) is not nn.BatchNorm2d):
+        return True
+    if forward.__module__.startswith("torch."):
+        return False
+    asks_for_types = {"isinstance", "is_tensor", "type"} & set(forward.__code__.co_names)  # a traced value is no Tensor
+    return any(isinstance(given, list) for given in arguments) or not (module._modules or asks_for_types)
+
+
+def _refuse(*_: Any, **__: Any) -> None:
+    raise fx.proxy.TraceError("a graph would lose the backward pass of an autograd.Function")
 
 
 def _detached(module: nn.Module) -> nn.Module:
@@ -41,16 +73,15 @@ def _detached(module: nn.Module) -> nn.Module:
     duplicate = object.__new__(type(module))
     own = {name: value for name, value in vars(module).items() if name != "forward"}
     vars(duplicate).update(own | {name: copy.copy(v) for name, v in own.items() if isinstance(v, list | dict | set)})
+    if isinstance(duplicate, nn.BatchNorm2d) and type(duplicate)._check_input_dim is nn.BatchNorm2d._check_input_dim:
+        vars(duplicate)["_check_input_dim"] = lambda given: torch._assert(given.ndim == 4, "expected 4D input")
     return duplicate
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    def mark(value: Any) -> Any:
-        if isinstance(value, dict | list | set):
-            return [mark(item) for item in (value.values() if isinstance(value, dict) else value)]
-        return id(value), value._version if isinstance(value, Tensor) else None
-
-    return {name: mark(value) for name, value in vars(module).items()}
+def _marked(value: Any) -> Any:
+    if isinstance(value, dict | list | set | tuple):
+        return [_marked(item) for item in (value.values() if isinstance(value, dict) else value)]
+    return id(value), value._version if isinstance(value, Tensor) else None
 
 
 def _modes() -> tuple[Any, ...]:
@@ -73,16 +104,46 @@ class _Value(fx.Proxy):
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self) -> None:
+    def __init__(self, module: nn.Module, arguments: Arguments, closed: set[type]) -> None:
         super().__init__()
-        self._modes = _modes()
+        self._module, self._arguments, self._closed, self._modes = module, arguments, closed, _modes()
+        self.owners: list[nn.Module] = []  # whose passes are running, or were when one failed
 
-    def is_leaf_module(self, module: nn.Module, _: str) -> bool:
-        return type(module) is not nn.Sequential or not unhooked(module)
+    def create_args_for_root(self, *_: Any, **__: Any) -> tuple[Any, list[Any]]:
+        values = [self.create_proxy("placeholder", f"tensor_{n}", (), {}) for n in range(self._arguments.tensors)]
+
+        def run() -> Any:
+            inputs, options = given = self._arguments.filled(values)
+            before = _marked(given)
+            result = self._run(self._module, self.root, inputs, options)
+            if _marked(given) != before:
+                raise fx.proxy.TraceError("a graph would not change its caller's list")
+            return result
+
+        return run, []
 
     def call_module(self, module: nn.Module, _: Any, arguments: Any, keywords: Any) -> Any:
-        # The class's own pass, as the instance's may be replaced by now.
-        return super().call_module(module, lambda *given: nn.Sequential.forward(module, *given), arguments, keywords)  # type: ignore[arg-type]
+        path = self.path_of_module(module)
+        if type(module) in self._closed or not _unfolds(module, arguments):
+            return self.create_proxy("call_module", path, arguments, keywords)
+        return self._run(module, _detached(module), arguments, keywords)
+
+    def create_node(self, *given: Any, **options: Any) -> fx.Node:
+        node = super().create_node(*given, **options)
+        node.meta["owner"] = self.owners[-1] if self.owners else self._module
+        return node
+
+    def _run(self, module: nn.Module, duplicate: Any, inputs: Any, options: Any) -> Any:
+        def state() -> Any:  # fx keeps a tensor that the pass made from constants as a new attribute of the root
+            return _marked(vars(duplicate)), len(vars(self.root)), random_state()
+
+        self.owners.append(module)
+        before, result = state(), type(module).forward(duplicate, *inputs, **options)
+        self.create_arg(result)
+        if state() != before:
+            raise fx.proxy.TraceError("the pass changes Python's state")
+        self.owners.pop()
+        return result
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         if _modes() != self._modes:

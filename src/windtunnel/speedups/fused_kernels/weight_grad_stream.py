@@ -74,7 +74,6 @@ def _ordinary(layer: nn.Conv2d) -> bool:
         isinstance(weight, nn.Parameter)
         and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
         and unhooked(layer)
-        and layer.bias is None
         and layer.padding_mode == "zeros"
         and isinstance(layer.padding, tuple)
     )

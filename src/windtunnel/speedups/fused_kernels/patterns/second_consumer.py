@@ -1,0 +1,29 @@
+"""Where a fused norm's output is used twice, gives its alias to the last consumer that does not change it in place."""
+
+from typing import Any
+
+from torch import nn
+
+from windtunnel.speedups.fused_kernels.editor import Editor
+from windtunnel.speedups.fused_kernels.patterns.batch_norm import ALIAS, NormLayer
+from windtunnel.speedups.fused_kernels.patterns.convolution import Convolution
+
+LAYERS = ()
+
+
+def for_second_consumer(value: Any) -> Any:
+    """Return the alias that `norm.fused` gave with this tensor, unless the tensor has been changed in place since.
+
+    The gradients of the two consumers then reach the kernel separately, and it adds them in float32.
+    """
+    alias, version = getattr(value, ALIAS, (None, None))
+    return alias if alias is not None and value._version == version else value
+
+
+def rewrite(editor: Editor) -> None:
+    for node in list(editor.graph.nodes):
+        consumers = [user for user in node.users if editor.layer(user, NormLayer, Convolution, nn.Conv2d) is not None]
+        if len(node.users) > 1 and consumers:
+            last = max(consumers)
+            with editor.graph.inserting_before(last):
+                last.replace_input_with(node, editor.graph.call_function(for_second_consumer, (node,)))
