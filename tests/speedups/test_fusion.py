@@ -49,7 +49,7 @@ def test_whole_runs_of_layers_become_one_call():
     assert runs(Sprint(10)) == [("gelu", True, False), ("gelu", False, False)] * 3
     assert runs(Sprint(10, residual=True).blocks[1][-1]) == [("gelu", False, False), ("gelu", False, True)]
     chain = nn.Sequential(nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(8), nn.GELU("tanh"))
-    assert runs(chain) == [("none", False, False)]
+    assert runs(chain) == [("gelu_tanh", False, False)]
 
 
 def assert_same_pass(model, images, fused_layers=None):

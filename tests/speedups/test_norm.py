@@ -62,6 +62,11 @@ def test_two_readers_gradients_are_added_in_float32_too(device, activation, extr
     compare(device, torch.float32, SHAPES[-1], activation, extra, readers=2)
 
 
+@pytest.mark.parametrize("activation", ["relu6", "gelu_tanh", "hardswish"])
+def test_the_further_activations(device, activation):
+    compare(device, torch.float32, (3, 64, 3, 3), activation, "residual")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("activation", "extra"), [("gelu", "pool"), ("relu", "residual")])
 def test_tensors_that_fill_the_gpu(activation, extra):

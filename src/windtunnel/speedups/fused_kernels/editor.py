@@ -15,6 +15,8 @@ _ACTIVATIONS: dict[Any, Activation] = {
     **dict.fromkeys((nn.ReLU, functional.relu, torch.relu, torch.relu_, "relu", "relu_"), "relu"),
     **dict.fromkeys((nn.GELU, functional.gelu), "gelu"),
     **dict.fromkeys((nn.SiLU, functional.silu), "silu"),
+    **dict.fromkeys((nn.ReLU6, functional.relu6), "relu6"),
+    **dict.fromkeys((nn.Hardswish, functional.hardswish), "hardswish"),
 }
 
 
@@ -46,10 +48,10 @@ class Editor:
         if node.op == "call_module":
             layer = self.layer(node, *(known for known in _ACTIVATIONS if isinstance(known, type)))
             kind, options = type(layer), getattr(layer, "__dict__", {})
-        if node.op == "output" or kind not in _ACTIVATIONS or options.get("approximate", "none") != "none":
+        if node.op == "output" or kind not in _ACTIVATIONS:
             return "none"
         run.append(node)
-        return _ACTIVATIONS[kind]
+        return "gelu_tanh" if options.get("approximate") == "tanh" else _ACTIVATIONS[kind]
 
     def replace(self, run: list[fx.Node], fused: nn.Module, arguments: tuple[Any, ...]) -> fx.Node:
         """Call `fused` where the run ended, and return that call. Only the run's last node may have other readers."""

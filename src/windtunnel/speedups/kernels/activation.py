@@ -8,12 +8,15 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-Activation = Literal["none", "relu", "gelu", "silu"]
+Activation = Literal["none", "relu", "relu6", "gelu", "gelu_tanh", "silu", "hardswish"]
 REFERENCES: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda values: values,
     "relu": functional.relu,
+    "relu6": functional.relu6,
     "gelu": functional.gelu,
+    "gelu_tanh": lambda values: functional.gelu(values, approximate="tanh"),
     "silu": functional.silu,
+    "hardswish": functional.hardswish,
 }
 
 
@@ -27,6 +30,17 @@ def _normal(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _tanh_gate(z: tl.tensor) -> tl.tensor:
+    """GELU's approximation of the distribution. (1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    return tl.sigmoid(z * (1.5957691216 + 0.0713548163 * z * z))
+
+
+@triton.jit
+def _between(z: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
+    return tl.where(z < low, low, tl.where(z > high, high, z))
+
+
+@triton.jit
 def activated(z: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "relu":
         z = tl.where(z < 0, 0.0, z)  # tl.maximum would drop a NaN, and hide an overflow from the loss scaler
@@ -35,6 +49,12 @@ def activated(z: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         z *= below
     elif KIND == "silu":
         z *= tl.sigmoid(z)
+    elif KIND == "gelu_tanh":
+        z *= _tanh_gate(z)
+    elif KIND == "relu6":
+        z = _between(z, 0.0, 6.0)
+    elif KIND == "hardswish":
+        z *= _between(z * (1 / 6) + 0.5, 0.0, 1.0)
     return z
 
 
@@ -49,4 +69,11 @@ def activation_backward(gradient: tl.tensor, z: tl.tensor, KIND: tl.constexpr) -
     elif KIND == "silu":
         gate = tl.sigmoid(z)
         gradient *= gate * (1 + z * (1 - gate))
+    elif KIND == "gelu_tanh":
+        gate = _tanh_gate(z)
+        gradient *= gate * (1 + z * (1 - gate) * (1.5957691216 + 0.2140644489 * z * z))
+    elif KIND == "relu6":
+        gradient = tl.where((z <= 0) | (z >= 6), 0.0, gradient)
+    elif KIND == "hardswish":
+        gradient = tl.where(z <= -3, 0.0, tl.where(z < 3, gradient * (z * (1 / 3) + 0.5), gradient))
     return gradient

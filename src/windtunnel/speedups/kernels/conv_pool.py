@@ -20,7 +20,6 @@ from windtunnel.speedups.kernels.tiles import CHANNELS, SIZES
 # Two forward programs fit a multiprocessor, each with all of its filters. One backward program fills its registers.
 _FORWARD = {"ROWS": 64, "num_warps": 4, "num_stages": 1}
 _BACKWARD = {"ROWS": 32, "num_warps": 8, "num_stages": 3}
-_HOPPER = 9  # the tiles need its shared memory
 
 
 def reference(features: Tensor, layer: nn.Conv2d) -> Tensor:
@@ -41,8 +40,7 @@ def takes(features: Tensor, layer: nn.Conv2d) -> bool:
     if features.dim() != 4 or features.shape[1] != layer.in_channels or features.requires_grad:
         return False
     fits = 0 < features.numel() // layer.in_channels * layer.out_channels < tiles.MOST_ELEMENTS
-    tuned = not features.is_cuda or torch.cuda.get_device_capability(features.device)[0] == _HOPPER
-    return fits and tuned and min(features.shape[2:]) >= 2
+    return fits and tiles.on_hopper(features) and min(features.shape[2:]) >= 2
 
 
 def fused(features: Tensor, layer: nn.Conv2d, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """Max pooling, BatchNorm, a residual add and an activation as one operation. All but BatchNorm are optional."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,11 +40,68 @@ def takes(features: Tensor, layer: nn.BatchNorm2d, residual: Tensor | None, pool
 
 
 def fused(
-    features: Tensor, layer: nn.BatchNorm2d, residual: Tensor | None, activation: Activation, pool: bool
+    features: Tensor,
+    layer: nn.BatchNorm2d,
+    residual: Tensor | None,
+    activation: Activation,
+    pool: bool,
+    skipped_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Gives the result twice, in the same memory. With one for each of two readers, no kernel has to add their
-    gradients."""
-    return _Norm.apply(_rows(features), layer.weight, layer.bias, _rows(residual), layer, activation, pool)
+    gradients. `skipped_bias` is that of a convolution before, which has not been added to the features."""
+    tensors = tiles.as_rows(features), layer.weight, layer.bias, tiles.as_rows(residual), skipped_bias
+    return _Norm.apply(*tensors, layer, activation, pool)
+
+
+def statistics(
+    features: Tensor,
+    layer: Any,
+    skipped_bias: Tensor | None = None,
+    pooled: Tensor | None = None,
+    winners: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the mean and variance to normalise with, and in training update the layer's running ones.
+
+    The batch's mean cancels a bias, so `skipped_bias` only moves the running mean. With `pooled` and `winners`, these
+    are filled by a 2 x 2 max-pool, and the statistics are of its output.
+    """
+    source, (_, channels, height, width) = features if pooled is None else pooled, features.shape
+    rows, running = source.numel() // channels, (layer.running_mean, layer.running_var)
+    if layer.training or pooled is not None:
+        step, programs = _MOMENTS if pooled is None else _POOLED_MOMENTS
+        sums, parts = partial_sums(source, step, programs)
+        sizes = tiles.grouped(channels) | {"height": height, "width": width, "parts": parts, "ROWS": step}
+        norm_forward.sum_moments[(parts * tiles.channel_blocks(channels),)](
+            features, pooled, winners, sums, rows, **sizes
+        )
+    if not layer.training:
+        return running if skipped_bias is None else (running[0] - skipped_bias, running[1])
+    mean, variance = torch.empty_like(layer.weight), torch.empty_like(layer.weight)
+    counted = layer.num_batches_tracked, float(layer.momentum)
+    norm_forward.finalize_statistics[(channels,)](
+        features, sums, mean, variance, *running, *counted, rows, parts, _MOST_PARTS, skipped_bias
+    )
+    return mean, variance
+
+
+def parameter_gradients(
+    tensors: tuple[Any, ...], state: Sequence[Tensor], eps: float, activation: Activation
+) -> tuple[Tensor, Tensor]:
+    """Return the weight's and the bias's gradients. `tensors` are the first six arguments of `sum_gradients`."""
+    channels = len(state[0])
+    sums, parts = partial_sums(tensors[0], *_GRADIENTS)
+    norm_backward.sum_gradients[(parts * tiles.channel_blocks(channels),)](
+        *(*tensors, sums, *state, eps, tensors[0].numel() // channels),
+        **tiles.grouped(channels) | {"parts": parts, "ROWS": _GRADIENTS[0], "ACTIVATION": activation},
+    )
+    of_weight, of_bias = torch.empty_like(state[0]), torch.empty_like(state[0])
+    norm_backward.finalize_gradients[(channels,)](sums, state[1], of_weight, of_bias, eps, parts, _MOST_PARTS)
+    return of_weight, of_bias
+
+
+def arrived(one: Tensor | None, other: Tensor | None) -> tuple[Any, Tensor | None]:
+    """Order the gradients of an output and its alias, so that only the second is missing if either is there."""
+    return (tiles.as_rows(other), None) if one is None else (tiles.as_rows(one), tiles.as_rows(other))
 
 
 def _alike(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
@@ -55,11 +113,7 @@ def _shape(features: Tensor, pool: bool) -> tuple[int, int, int, int]:
     return count, channels, height >> pool, width >> pool
 
 
-def _rows(tensor: Tensor | None) -> Any:
-    return None if tensor is None else tensor.contiguous(memory_format=torch.channels_last)
-
-
-def _partial_sums(like: Tensor, tile_rows: int, programs: int) -> tuple[Tensor, int]:
+def partial_sums(like: Tensor, tile_rows: int, programs: int) -> tuple[Tensor, int]:
     """Allocate as many partial sums as it takes to fill the GPU."""
     channels = like.shape[1]
     filling = cdiv(programs * tiles.multiprocessors(like.device), tiles.channel_blocks(channels))
@@ -75,12 +129,13 @@ class _Norm(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor,
         residual: Tensor | None,
+        skipped_bias: Tensor | None,
         layer: Any,
         activation: Activation,
         pool: bool,
     ) -> tuple[Tensor, Tensor]:
         output = tiles.empty_images(*_shape(features, pool), features, features.dtype)
-        channels, (height, width) = len(weight), features.shape[2:]
+        channels = len(weight)
         rows, channel_blocks, sizes = (
             output.numel() // channels,
             tiles.channel_blocks(channels),
@@ -89,26 +144,14 @@ class _Norm(torch.autograd.Function):
         pooled, winners = (
             (torch.empty_like(output), torch.empty_like(output, dtype=torch.int8)) if pool else (None,) * 2
         )
-        mean, variance = running = layer.running_mean, layer.running_var
-        if layer.training or pool:
-            step, programs = _POOLED_MOMENTS if pool else _MOMENTS
-            sums, parts = _partial_sums(output, step, programs)
-            norm_forward.sum_moments[(parts * channel_blocks,)](
-                features, pooled, winners, sums, rows, height=height, width=width, parts=parts, ROWS=step, **sizes
-            )
-        if layer.training:
-            mean, variance = torch.empty_like(weight), torch.empty_like(weight)
-            counted = layer.num_batches_tracked, float(layer.momentum)
-            norm_forward.finalize_statistics[(channels,)](
-                features, sums, mean, variance, *running, *counted, rows, parts, _MOST_PARTS
-            )
+        mean, variance = statistics(features, layer, skipped_bias, pooled, winners)
         source, state = features if pooled is None else pooled, (mean, variance, weight, bias)
         norm_forward.normalise[(cdiv(rows, _ROWS) * channel_blocks,)](
             source, residual, output, *state, float(layer.eps), rows, ROWS=_ROWS, ACTIVATION=activation, **sizes
         )
         # ReLU's slope can be read from the output, which the next layer keeps anyway.
         added = residual is not None
-        hints = output if added and activation == "relu" else None, residual if activation in ("gelu", "silu") else None
+        hints = output if added and activation == "relu" else None, None if activation in ("none", "relu") else residual
         context.save_for_backward(source, winners, *hints, *state)
         context.set_materialize_grads(False)
         context.facts = features.shape, float(layer.eps), activation, added
@@ -117,9 +160,9 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, one: Tensor | None, other: Tensor | None) -> tuple[Tensor | None, ...]:
-        if one is None and other is None:
-            return (None,) * 7
-        grad_output, also = (_rows(other), None) if one is None else (_rows(one), _rows(other))
+        grad_output, also = arrived(one, other)
+        if grad_output is None:
+            return (None,) * 8
         source, winners, output, residual, *state = context.saved_tensors
         (count, channels, height, width), eps, activation, added = context.facts
         rows, channel_blocks, sizes = (
@@ -128,13 +171,8 @@ class _Norm(torch.autograd.Function):
             tiles.grouped(channels),
         )
         inner = torch.empty_like(source) if added or also is not None else None
-        sums, parts = _partial_sums(source, *_GRADIENTS)
-        norm_backward.sum_gradients[(parts * channel_blocks,)](
-            *(grad_output, also, source, output, residual, inner, sums, *state, eps, rows),
-            **sizes | {"parts": parts, "ROWS": _GRADIENTS[0], "ACTIVATION": activation},
-        )
-        of_weight, of_bias = torch.empty_like(state[0]), torch.empty_like(state[0])
-        norm_backward.finalize_gradients[(channels,)](sums, state[1], of_weight, of_bias, eps, parts, _MOST_PARTS)
+        tensors = grad_output, also, source, output, residual, inner
+        of_weight, of_bias = parameter_gradients(tensors, state, eps, activation)
         leaving = None
         if context.needs_input_grad[0]:
             leaving = tiles.empty_images(count, channels, height, width, source, source.dtype)
@@ -146,4 +184,5 @@ class _Norm(torch.autograd.Function):
                 *(gradient, source, winners, leaving, of_weight, of_bias, *state, eps, rows, windows),
                 **sizes | {"height": height, "width": width, "ROWS": step, "ACTIVATION": left},
             )
-        return leaving, of_weight, of_bias, inner if added else None, None, None, None
+        of_skipped = torch.zeros_like(of_bias) if context.needs_input_grad[4] else None
+        return leaving, of_weight, of_bias, inner if added else None, of_skipped, None, None, None

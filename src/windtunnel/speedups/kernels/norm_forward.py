@@ -76,6 +76,7 @@ def finalize_statistics(
     rows: tl.tensor,
     parts: tl.tensor,
     MOST_PARTS: tl.constexpr,
+    skipped_biases: tl.tensor = None,
 ) -> None:
     channel = tl.program_id(0)
     origin = tl.load(source + channel).to(tl.float32)
@@ -87,6 +88,8 @@ def finalize_statistics(
     mean, variance = origin + offset, tl.where(variance < 0, 0.0, variance)
     tl.store(means + channel, mean)
     tl.store(variances + channel, variance)
+    if skipped_biases is not None:
+        mean += tl.load(skipped_biases + channel)
     tl.store(running_means + channel, (1 - momentum) * old_mean + momentum * mean)
     tl.store(running_variances + channel, (1 - momentum) * old_variance + momentum * variance * rows / (rows - 1))
     tl.store(batches, seen + 1, channel == 0)

@@ -5,6 +5,7 @@ Sizes are passed at run time and never specialised, so a kernel is compiled once
 
 import math
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -15,6 +16,7 @@ CHANNELS = tl.constexpr(64)  # of a tile: in half precision, one 128-byte line a
 FOLD = tl.constexpr(16)  # the rows that a program's 128 threads load at once
 MOST_ELEMENTS = 2**31 - 2**24  # offsets have 32 bits, and the last tile may reach past the end
 SIZES = ("rows", "groups", "height", "width", "parts")
+_HOPPER = 9
 
 
 def grouped(channels: int) -> dict[str, int]:
@@ -30,6 +32,26 @@ def channel_blocks(channels: int) -> int:
 @cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+def as_rows(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.contiguous(memory_format=torch.channels_last)
+
+
+def is_rows(tensor: Any) -> bool:
+    """Whether this is a batch of images that the kernels can read as it lies."""
+    return (
+        isinstance(tensor, Tensor)
+        and tensor.dim() == 4
+        and tensor.dtype in (torch.float16, torch.bfloat16, torch.float32)
+        and 0 < tensor.numel() <= MOST_ELEMENTS
+        and tensor.is_contiguous(memory_format=torch.channels_last)
+    )
+
+
+def on_hopper(like: Tensor) -> bool:
+    """For kernels whose tiles need Hopper's shared memory. Triton's interpreter takes any tile."""
+    return not like.is_cuda or torch.cuda.get_device_capability(like.device)[0] == _HOPPER
 
 
 def empty_images(count: int, channels: int, height: int, width: int, like: Tensor, dtype: torch.dtype) -> Tensor:
