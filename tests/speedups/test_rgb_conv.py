@@ -21,10 +21,14 @@ def rounded_parts(options, device, half):
 
 @pytest.mark.parametrize("options", LAYERS, ids=str)
 def test_values_and_gradients_are_pytorchs(device, half, options):
+    activation = "none" if "bias" in options else "relu"
     images, layer, exact = rounded_parts(options, device, half)
     assert rgb_conv.suits(layer)
     assert rgb_conv.takes(images, layer)
-    ours, theirs = rgb_conv.fused(images, layer, "none", half), rgb_conv.reference(images.double(), exact, "none")
+    ours, theirs = (
+        rgb_conv.fused(images, layer, activation, half),
+        rgb_conv.reference(images.double(), exact, activation),
+    )
     arriving = torch.randn_like(ours)
     ours.backward(arriving)
     theirs.backward(arriving.double())

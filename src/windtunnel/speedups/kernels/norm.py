@@ -116,8 +116,7 @@ def _shape(features: Tensor, pool: bool) -> tuple[int, int, int, int]:
 def partial_sums(like: Tensor, tile_rows: int, programs: int) -> tuple[Tensor, int]:
     """Allocate as many partial sums as it takes to fill the GPU."""
     channels = like.shape[1]
-    filling = cdiv(programs * tiles.multiprocessors(like.device), tiles.channel_blocks(channels))
-    parts = min(filling, cdiv(like.numel() // channels, tile_rows), _MOST_PARTS)
+    parts = min(tiles.filling(like, programs), cdiv(like.numel() // channels, tile_rows), _MOST_PARTS)
     return like.new_empty((2, channels, parts), dtype=torch.float32), parts
 
 

@@ -41,10 +41,11 @@ def takes(images: Tensor, layer: nn.Conv2d) -> bool:
 
 
 def fused(images: Tensor, layer: nn.Conv2d, activation: Activation, dtype: torch.dtype) -> Tensor:
-    """Multiplies in `dtype`. Only a layer that does not train gets its activation in the same kernel."""
+    """Multiplies in `dtype`. A layer that trains gets no activation but ReLU in the same kernel."""
     images = images.contiguous(memory_format=torch.channels_last)
     if torch.is_grad_enabled() and any(part.requires_grad for part in layer.parameters()):
-        return REFERENCES[activation](_Convolution.apply(layer.weight, layer.bias, images, layer, dtype))
+        output = _Convolution.apply(layer.weight, layer.bias, images, layer, dtype, activation == "relu")
+        return output if activation == "relu" else REFERENCES[activation](output)
     return _convolved(images, layer, activation, dtype)
 
 
@@ -83,27 +84,32 @@ def _convolved(images: Tensor, layer: nn.Conv2d, activation: Activation, dtype: 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, _: Tensor, __: Tensor | None, images: Tensor, layer: Any, dtype: torch.dtype) -> Tensor:
-        context.save_for_backward(images)
+    def forward(
+        context: Any, _: Tensor, __: Tensor | None, images: Tensor, layer: Any, dtype: torch.dtype, relu: bool
+    ) -> Tensor:
+        output = _convolved(images, layer, "relu" if relu else "none", dtype)
+        context.save_for_backward(images, output if relu else None)
         context.layer = layer
-        return _convolved(images, layer, "none", dtype)
+        return output
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (images,), layer = context.saved_tensors, context.layer
+        (images, output), layer = context.saved_tensors, context.layer
         sizes, terms = _geometry(images, layer), layer.weight[0].numel()
-        if sizes["COLUMNS"] <= _MOST_FILTERS // 2:  # twice as quick, where it fits a smaller GPU's shared memory
+        if (
+            sizes["COLUMNS"] <= _MOST_FILTERS // 2 and output is None
+        ):  # twice as quick, where it fits a smaller GPU's shared memory
             sizes["ROWS"] *= 2
         parts = min(4 * tiles.multiprocessors(images.device), triton.cdiv(sizes["rows"], sizes["ROWS"]))
         sums = images.new_empty((parts, sizes["COLUMNS"], sizes["TERMS"]), dtype=torch.float32)
         grad_output = grad_output.contiguous(memory_format=torch.channels_last)
         _weight_gradient[(parts,)](
-            images, grad_output, sums, parts, **sizes, num_stages=2
+            images, grad_output, output, sums, parts, **sizes, num_stages=2
         )  # three would not fit smaller GPUs
         total = sums.sum(0)[: layer.out_channels]
         of_weight = total[:, :terms].unflatten(1, (*layer.kernel_size, 3)).permute(0, 3, 1, 2)
-        return of_weight, None if layer.bias is None else total[:, terms], None, None, None
+        return of_weight, None if layer.bias is None else total[:, terms], None, None, None, None
 
 
 @triton.jit
@@ -165,6 +171,7 @@ def _convolve(
 def _weight_gradient(
     images: tl.tensor,
     grad_output: tl.tensor,
+    output: tl.tensor,
     sums: tl.tensor,
     parts: tl.tensor,
     rows: tl.tensor,
@@ -180,14 +187,15 @@ def _weight_gradient(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Each part's share of the filters' gradient."""
+    """Each part's share of the filters' gradient. With `output`, the gradient first goes back through a ReLU."""
     column = tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS, TERMS), tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), parts):
         row = tile * ROWS + tl.arange(0, ROWS)[:, None]
-        gradient = tl.load(
-            grad_output + row * FILTERS + column[None, :], (row < rows) & (column[None, :] < FILTERS), 0.0
-        )
+        at, inside = row * FILTERS + column[None, :], (row < rows) & (column[None, :] < FILTERS)
+        gradient = tl.load(grad_output + at, inside, 0.0)
+        if output is not None:
+            gradient = tl.where(tl.load(output + at, inside, 0.0) <= 0, tl.zeros_like(gradient), gradient)
         patches = _patches(images, row, rows, HEIGHT, WIDTH, HIGH, WIDE, SIDE, STRIDE, PADDING, TERMS)
         total = tl.dot(tl.trans(gradient), patches.to(gradient.dtype), total)
     tl.store(sums + (tl.program_id(0) * COLUMNS + column[:, None]) * TERMS + tl.arange(0, TERMS)[None, :], total)

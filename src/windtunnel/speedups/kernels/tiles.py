@@ -34,6 +34,11 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
+def filling(like: Tensor, programs: int) -> int:
+    """Into how many parts to cut the rows, for so many programs on each multiprocessor."""
+    return -(-programs * multiprocessors(like.device) // channel_blocks(like.shape[1]))
+
+
 def as_rows(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.contiguous(memory_format=torch.channels_last)
 

@@ -10,10 +10,15 @@ from torch import fx, nn
 from windtunnel.speedups.fused_kernels.editor import Editor
 from windtunnel.speedups.fused_kernels.patterns import (
     batch_norm,
+    cancelled_bias,
+    conv_bias,
     conv_pool,
     convolution,
+    expansion,
     identity,
+    large_linear,
     norm_subclass,
+    pooling,
     rgb_conv,
     second_consumer,
 )
@@ -26,7 +31,12 @@ PATTERNS = (
     batch_norm,
     rgb_conv,
     conv_pool,
+    expansion,
+    cancelled_bias,
+    conv_bias,
     convolution,
+    pooling,
+    large_linear,
     second_consumer,
 )
 LAYERS: tuple[type[nn.Module], ...] = tuple(kind for pattern in PATTERNS for kind in pattern.LAYERS)

@@ -1,4 +1,4 @@
-"""BatchNorm, with a 2 x 2 max-pool before it or a residual addition after it, and an activation."""
+"""BatchNorm and its activation, with a 2 x 2 max-pool before them, a residual addition between or a max-pool after."""
 
 import operator
 from typing import Any
@@ -7,46 +7,63 @@ import torch
 from torch import Tensor, fx, nn
 
 from windtunnel.speedups.fused_kernels.editor import Editor, follower, only_consumer
+from windtunnel.speedups.fused_kernels.patterns.windows import take_max_pool, window_of
 from windtunnel.speedups.fused_kernels.state import FusionState
-from windtunnel.speedups.kernels import norm
+from windtunnel.speedups.kernels import bias, norm, pool
 from windtunnel.speedups.kernels.activation import Activation
+from windtunnel.speedups.kernels.pool import Window
 
 LAYERS = (nn.BatchNorm2d,)
 ALIAS = "_windtunnel_alias"
 
 
 class NormLayer(nn.Module):
-    def __init__(self, layer: nn.BatchNorm2d, activation: Activation, pool: bool, state: FusionState) -> None:
+    def __init__(
+        self,
+        layer: nn.BatchNorm2d,
+        activation: Activation,
+        pool: bool,
+        state: FusionState,
+        window: Window | None = None,
+    ) -> None:
+        """`pool` is the max-pool before the norm, and `window` that of the one after its activation."""
         super().__init__()
-        self.layer, self.activation, self.pool, self.state = layer, activation, pool, state
+        self.layer, self.activation, self.pool, self.state, self.window = layer, activation, pool, state, window
+        self.unbiased: nn.Conv2d | None = None  # the convolution before, if it leaves its bias to this layer
 
     def forward(self, features: Tensor, residual: Tensor | None) -> Tensor:
-        if not (self.state.kernels and norm.takes(features, self.layer, residual, self.pool)):
+        skipped = self.unbiased.bias if self.unbiased is not None and self.state.kernels else None
+        poolable = self.window is None or pool.takes(features, self.window)
+        if not (self.state.kernels and poolable and norm.takes(features, self.layer, residual, self.pool)):
+            features = features if skipped is None else bias.reference(features, skipped, "none")
             output = norm.reference(features, self.layer, residual, self.activation, self.pool)
-            return self.state.watched(self.layer, output)
+            return self.state.watched(
+                self.layer, output if self.window is None else pool.reference(output, self.window)
+            )
         self.state.ran.add(self.layer)
-        output, alias = norm.fused(features, self.layer, residual, self.activation, self.pool)
-        setattr(output, ALIAS, (alias, output._version))
-        return self.state.watched(self.layer, output)
+        if self.window is None:
+            outputs = norm.fused(features, self.layer, residual, self.activation, self.pool, skipped)
+        else:
+            outputs = pool.after_norm(features, self.layer, self.activation == "relu", self.window, skipped)
+        return self.state.watched(self.layer, with_alias(*outputs))
+
+
+def with_alias(output: Tensor, alias: Tensor) -> Tensor:
+    setattr(output, ALIAS, (alias, output._version))
+    return output
 
 
 def rewrite(editor: Editor) -> None:
     for node in editor.calls(nn.BatchNorm2d):
         layer, run = editor.layer(node, nn.BatchNorm2d), [node]
         source: Any = node.args[0]
-        if pool := _is_2x2_max_pool(editor, source) and follower(source) is node:
+        if pools := window_of(editor, source) == Window((2, 2), (2, 2)) and follower(source) is node:
             run, source = [source, node], source.args[0]
-        adding, residual = (None, None) if pool else _addition(editor, node, layer)
+        adding, residual = (None, None) if pools else _addition(editor, node, layer)
         run += [adding] if adding else []
         activation = editor.take_activation(run)
-        editor.replace(run, NormLayer(layer, activation, pool, editor.state), (source, residual))
-
-
-def _is_2x2_max_pool(editor: Editor, node: Any) -> bool:
-    if (pool := editor.layer(node, nn.MaxPool2d)) is None:
-        return False
-    wanted = ((pool.kernel_size, 2), (pool.stride, 2), (pool.padding, 0), (pool.dilation, 1))
-    return all(value in (one, (one, one)) for value, one in wanted) and not (pool.ceil_mode or pool.return_indices)
+        window = take_max_pool(editor, run) if activation in ("none", "relu") and not (pools or adding) else None
+        editor.replace(run, NormLayer(layer, activation, pools, editor.state, window), (source, residual))
 
 
 def _addition(editor: Editor, node: fx.Node, layer: nn.Module) -> tuple[fx.Node | None, fx.Node | None]:

@@ -6,9 +6,13 @@ from torch import nn
 
 from windtunnel.speedups.fused_kernels.editor import Editor
 from windtunnel.speedups.fused_kernels.patterns.batch_norm import ALIAS, NormLayer
+from windtunnel.speedups.fused_kernels.patterns.cancelled_bias import UnbiasedConvolution
+from windtunnel.speedups.fused_kernels.patterns.conv_bias import BiasLayer
 from windtunnel.speedups.fused_kernels.patterns.convolution import Convolution
+from windtunnel.speedups.fused_kernels.patterns.expansion import ExpansionLayer
 
 LAYERS = ()
+_READERS = NormLayer, ExpansionLayer, BiasLayer, Convolution, UnbiasedConvolution, nn.Conv2d
 
 
 def for_second_consumer(value: Any) -> Any:
@@ -22,7 +26,7 @@ def for_second_consumer(value: Any) -> Any:
 
 def rewrite(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
-        consumers = [user for user in node.users if editor.layer(user, NormLayer, Convolution, nn.Conv2d) is not None]
+        consumers = [user for user in node.users if editor.layer(user, *_READERS) is not None]
         if len(node.users) > 1 and consumers:
             last = max(consumers)
             with editor.graph.inserting_before(last):
