@@ -10,17 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from windtunnel.speedups.kernels import expansion_kernels as kernels
 from windtunnel.speedups.kernels import norm, tiles
 
-_BLOCK, _TERMS, _MOST_INPUTS = kernels.BLOCK.value, 64, 512
+_BLOCK, _TERMS, _MOST_INPUTS = kernels.BLOCK.value, 64, 256
 _LEAST_GROWTH = 4
 _LEAST_ROWS = 128  # for each input channel: with fewer, the small matrices cost more than the passes that they save
 _STATISTICS = {"FILTERS": 16, "TERMS": _TERMS, "num_warps": 4, "num_stages": 3}
-_EXPAND = {"ROWS": 64, "TERMS": _TERMS, "num_warps": 4, "num_stages": 2}
-_MOMENTS = {"ROWS": 64, "STAGES": 4, "num_warps": 4, "programs": 2, "widest": 128}
+_EXPAND = {  # by the input's channels. `programs` is for each multiprocessor, and as many as fit its shared memory
+    64: {"ROWS": 64, "STAGES": 3, "num_warps": 4, "programs": 2},
+    128: {"ROWS": 64, "STAGES": 2, "num_warps": 4, "programs": 2},
+    256: {"ROWS": 64, "STAGES": 3, "num_warps": 4, "programs": 1},
+}
+_MOMENTS = {"ROWS": 64, "STAGES": 3, "num_warps": 4, "programs": 2, "widest": 128}
 _GRADIENTS = {"ROWS": 64, "STAGES": 3, "num_warps": 8, "programs": 1, "widest": 256}
 
 
@@ -44,6 +48,7 @@ def takes(features: Tensor, convolution: nn.Conv2d, layer: nn.BatchNorm2d, resid
         and norm.takes(output, layer, residual, False)
         and count * height * width >= _LEAST_ROWS * inputs
         and convolution.weight.dtype == torch.float32
+        and convolution.weight.is_contiguous()
         and tiles.on_hopper(features)
     )
 
@@ -75,6 +80,14 @@ def _products(gradient: tuple[Any, ...], right: Tensor, programs: int, widest: i
     return sums.sum(0)
 
 
+def _expand(arguments: tuple[Any, ...], programs: int, **tuning: int) -> None:
+    """Run `expand` on its arguments up to the sizes."""
+    (rows, inputs), filters = _matrix(arguments[0]).shape, len(arguments[1])
+    blocks = filters // _BLOCK
+    parts = min(max(1, programs * tiles.multiprocessors(arguments[0].device) // blocks), cdiv(rows, tuning["ROWS"]))
+    kernels.expand[blocks, parts](*arguments, rows, filters, inputs, TERMS=next_power_of_2(inputs), **tuning)
+
+
 class _Expansion(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -88,7 +101,7 @@ class _Expansion(torch.autograd.Function):
         relu: bool,
     ) -> tuple[Tensor, Tensor]:
         (count, inputs, height, width), outputs, eps = features.shape, len(filters), float(layer.eps)
-        rows, filters = count * height * width, filters.flatten(1).contiguous()
+        rows, context.strides, filters = count * height * width, filters.stride(), filters.flatten(1)
         moments = _products((features, None, None, None), features, **_MOMENTS)
         half, covariances = torch.empty_like(filters, dtype=features.dtype), torch.empty_like(filters)
         state = torch.empty_like(weight), torch.empty_like(weight), weight
@@ -98,9 +111,7 @@ class _Expansion(torch.autograd.Function):
         )
         output = tiles.empty_images(count, outputs, height, width, features, features.dtype)
         signs = output.new_empty(output.numel() // 8, dtype=torch.uint8) if relu else None
-        kernels.expand[(cdiv(rows, _EXPAND["ROWS"]) * (outputs // _BLOCK),)](
-            features, half, residual, output, signs, *state, bias, eps, rows, outputs, inputs, **_EXPAND
-        )
+        _expand((features, half, residual, output, signs, *state, bias, eps), **_EXPAND[next_power_of_2(inputs)])
         context.save_for_backward(features, signs, moments, half, covariances, *state)
         context.set_materialize_grads(False)
         context.eps = eps
@@ -129,4 +140,5 @@ class _Expansion(torch.autograd.Function):
             torch.addmm(mixed[inputs], _matrix(features), mixed[:inputs], out=_matrix(leaving))
             _matrix(leaving).addmm_(_matrix(gradient), direct)
         of_residual = gradient if context.needs_input_grad[4] else None
-        return leaving, of_filters[:, :, None, None], of_weight, of_bias, of_residual, None, None
+        of_filters = of_filters.as_strided((outputs, inputs, 1, 1), context.strides)  # as the optimizers expect them
+        return leaving, of_filters, of_weight, of_bias, of_residual, None, None

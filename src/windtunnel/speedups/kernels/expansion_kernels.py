@@ -74,7 +74,8 @@ def derive_statistics(
     TERMS: tl.constexpr,
 ) -> None:
     """The output's statistics, from the input's `moments`. `covariances` gets those of each output with each input."""
-    channel, half = tl.program_id(0) * FILTERS + tl.arange(0, FILTERS), half_weights.dtype.element_ty
+    HALF: tl.constexpr = half_weights.dtype.element_ty
+    channel = tl.program_id(0) * FILTERS + tl.arange(0, FILTERS)
     own, totals = channel[:, None] * inputs, moments + inputs * inputs
     mean, variance = tl.zeros((FILTERS,), tl.float32), tl.zeros((FILTERS,), tl.float32)
     for start in range(0, inputs, TERMS):
@@ -85,10 +86,10 @@ def derive_statistics(
             among_inputs = (
                 tl.load(moments + other[:, None] * inputs + term) - tl.load(totals + other[:, None]) * input_mean
             )
-            factors = tl.load(weights + own + other[None, :]).to(half).to(tl.float32)
+            factors = tl.load(weights + own + other[None, :]).to(HALF).to(tl.float32)
             covariance = tl.dot(factors, among_inputs, covariance, input_precision="tf32x3")
         covariance /= rows
-        weight = tl.load(weights + own + term).to(half)
+        weight = tl.load(weights + own + term).to(HALF)
         tl.store(half_weights + own + term, weight)
         tl.store(covariances + own + term, covariance)
         mean += tl.sum(weight.to(tl.float32) * input_mean, 1)
@@ -121,26 +122,28 @@ def expand(
     inputs: tl.tensor,
     ROWS: tl.constexpr,
     TERMS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """The convolution, BatchNorm, the addition, and with `signs` a ReLU."""
-    block, tile = tl.program_id(0) % (filters // BLOCK), tl.program_id(0) // (filters // BLOCK)
-    row, column = tile * ROWS + tl.arange(0, ROWS)[:, None], block * BLOCK + tl.arange(0, BLOCK)[None, :]
-    at, z = row * filters + column, tl.zeros((ROWS, BLOCK), tl.float32)
-    if residual is not None:  # first, so that it arrives during the product
-        added = tl.load(residual + at, row < rows, 0.0)
-    for start in range(0, inputs, TERMS):
-        term = start + tl.arange(0, TERMS)
-        values = tl.load(features + row * inputs + term[None, :], row < rows, 0.0)
-        z = tl.dot(values, tl.load(half_weights + column * inputs + term[:, None]), z)
+    """The convolution, BatchNorm, the addition, and with `signs` a ReLU. A program keeps one block of filters."""
+    block, term = tl.program_id(0), tl.arange(0, TERMS)
+    column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    own_filters = tl.load(half_weights + column * inputs + term[:, None], term[:, None] < inputs, 0.0)
     scale = tl.load(weights + column) * tl.rsqrt(tl.load(variances + column) + eps)
-    z = z * scale + (tl.load(biases + column) - tl.load(means + column) * scale)
-    if residual is not None:
-        z += added.to(tl.float32)
-    if signs is not None:
-        z = tl.where(z < 0, 0.0, z)
-        bits = tl.where(tl.reshape(z, (ROWS, _WORDS, 8)) <= 0, 0, (1 << tl.arange(0, 8))[None, None, :])
-        tl.store(_signs_at(signs, block, row, rows), tl.sum(bits, 2), row < rows)
-    tl.store(output + at, z, row < rows)
+    shift = tl.load(biases + column) - tl.load(means + column) * scale
+    # A product packs the signs, as a sum along the rows would move the whole tile between threads.
+    place = tl.arange(0, BLOCK)[:, None]
+    bits = tl.where(place // 8 == tl.arange(0, _WORDS)[None, :], 1 << place % 8, 0).to(tl.float16)
+    for tile in tl.range(tl.program_id(1), tl.cdiv(rows, ROWS), tl.num_programs(1), num_stages=STAGES):
+        row = tile * ROWS + tl.arange(0, ROWS)[:, None]
+        values = tl.load(features + row * inputs + term[None, :], (row < rows) & (term[None, :] < inputs), 0.0)
+        at, z = row * filters + column, tl.dot(values, own_filters) * scale + shift
+        if residual is not None:
+            z += tl.load(residual + at, row < rows, 0.0).to(tl.float32)
+        if signs is not None:
+            z = tl.where(z < 0, 0.0, z)
+            words = tl.dot(tl.where(z <= 0, 0.0, 1.0).to(tl.float16), bits)
+            tl.store(_signs_at(signs, block, row, rows), words.to(tl.int32), row < rows)
+        tl.store(output + at, z, row < rows)
 
 
 @triton.jit(do_not_specialize=("rows",))

@@ -53,7 +53,8 @@ def take_maxima(
 
     Values are rounded before they are compared, so that the same ones tie as in PyTorch, and the first of them wins.
     """
-    channels, dtype = groups * GROUP, source.dtype.element_ty
+    DTYPE: tl.constexpr = source.dtype.element_ty
+    channels = groups * GROUP
     tile, channel = own_tile(channels)
     row = tile * ROWS + tl.arange(0, ROWS)[:, None]
     wanted = (row < rows) & (channel[None, :] < channels)
@@ -74,9 +75,9 @@ def take_maxima(
         value = tl.load(corner + (down * width + across) * channels, inside).to(tl.float32)
         z = value
         if means is not None:
-            z = ((value - mean) * scale + bias).to(dtype).to(tl.float32)
+            z = ((value - mean) * scale + bias).to(DTYPE).to(tl.float32)
         elif biases is not None:
-            z = (value + bias.to(dtype).to(tl.float32)).to(dtype).to(tl.float32)
+            z = (value + bias.to(DTYPE).to(tl.float32)).to(DTYPE).to(tl.float32)
         wins = inside & ((z > best) | (z != z))
         best, winner, raw = tl.where(wins, z, best), tl.where(wins, place, winner), tl.where(wins, value, raw)
     if RELU:
