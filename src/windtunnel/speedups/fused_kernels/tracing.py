@@ -47,8 +47,8 @@ def traced(module: nn.Module, arguments: Arguments = ONE_TENSOR) -> fx.GraphModu
 def _unfolds(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
     """Whether a child's pass becomes part of its parent's graph, where a pattern can see across the two.
 
-    That is so for an nn.Sequential, a subclass of BatchNorm2d, a layer that takes a list, and a layer without children
-    from outside PyTorch, which usually wraps a function.
+    That is so for an nn.Sequential, a subclass of BatchNorm2d, a layer that takes a list or concatenates,
+    squeeze-and-excitation, and a layer without children from outside PyTorch, which usually wraps a function.
     """
     forward = type(module).forward
     own = vars(module).get("forward")
@@ -61,7 +61,16 @@ def _unfolds(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
     if forward.__module__.startswith("torch."):
         return False
     asks_for_types = {"isinstance", "is_tensor", "type"} & set(forward.__code__.co_names)  # a traced value is no Tensor
-    return any(isinstance(given, list) for given in arguments) or not (module._modules or asks_for_types)
+    spanned = "cat" in forward.__code__.co_names or _is_gate(module)
+    return any(isinstance(given, list) for given in arguments) or (
+        not asks_for_types and (spanned or not module._modules)
+    )
+
+
+def _is_gate(module: nn.Module) -> bool:
+    """Whether it has the layers of squeeze-and-excitation: the only ones with weights are two 1 x 1 convolutions."""
+    weighted = [child for child in module.children() if any(True for _ in child.parameters())]
+    return len(weighted) == 2 and all(type(child) is nn.Conv2d and child.kernel_size == (1, 1) for child in weighted)
 
 
 def _refuse(*_: Any, **__: Any) -> None:

@@ -62,7 +62,7 @@ def sizes_of(part: Tensor) -> dict[str, int]:
 def _with_pitch(gradient: Tensor) -> Tensor:
     """Return it channels_last, and with the strides that `sizes_of` reads, which a side of 1 leaves open."""
     _, channels, height, width = gradient.shape
-    rows = tiles.rows(gradient)
+    rows = tiles.as_rows(gradient)
     return rows.as_strided(rows.shape, (height * width * channels, 1, width * channels, channels))
 
 
@@ -146,9 +146,11 @@ class _Concat(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         of_pieces, of_biases = [], []
-        for arriving, slopes in zip(_with_pitch(grad_output).split(context.widths, 1), context.saved_tensors, strict=True):
+        for arriving, slopes in zip(
+            _with_pitch(grad_output).split(context.widths, 1), context.saved_tensors, strict=True
+        ):
             leaving = torch.empty_like(arriving, memory_format=torch.channels_last)
-            sums, parts = norm._partial_sums(leaving, _ROWS, _PROGRAMS)
+            sums, parts = norm.partial_sums(leaving, _ROWS, _PROGRAMS)
             _take_gradient[(parts * tiles.channel_blocks(leaving.shape[1]),)](
                 arriving, slopes, leaving, sums, parts=parts, ROWS=_ROWS, **sizes_of(arriving)
             )

@@ -50,7 +50,7 @@ class Concatenation:
         start = sum(piece.shape[1] for piece, _ in self._pieces)
         for piece in pieces[len(self._pieces) :]:
             own = slice(start, start := start + piece.shape[1])
-            self._joined, self._moments = _Append.apply(self._joined, self._moments, tiles.rows(piece), own)
+            self._joined, self._moments = _Append.apply(self._joined, self._moments, tiles.as_rows(piece), own)
             self._pieces.append((piece, piece._version))
         output, self._joined, self._moments = _Normalise.apply(
             self._joined, self._moments, layer.weight, layer.bias, layer, activation
@@ -62,7 +62,7 @@ class _Append(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, joined: Tensor, moments: Tensor, piece: Tensor, own: slice) -> tuple[Tensor, Tensor]:
         channels, sizes = piece.shape[1], concat.sizes_of(joined[:, own])
-        sums, parts = norm._partial_sums(piece, *_APPENDING)
+        sums, parts = norm.partial_sums(piece, *_APPENDING)
         kernels.append[(parts * tiles.channel_blocks(channels),)](
             piece, joined[:, own], sums, parts=parts, ROWS=_APPENDING[0], **sizes
         )
@@ -78,7 +78,10 @@ class _Append(torch.autograd.Function):
         if accumulated is None or not context.needs_input_grad[2]:
             return accumulated, of_moments, None, None
         (joined, moments), own = context.saved_tensors, context.own
-        leaving, sizes = torch.empty_like(joined[:, own], memory_format=torch.channels_last), concat.sizes_of(joined[:, own])
+        leaving, sizes = (
+            torch.empty_like(joined[:, own], memory_format=torch.channels_last),
+            concat.sizes_of(joined[:, own]),
+        )
         kernels.piece_gradient[(cdiv(sizes["rows"], _ROWS) * tiles.channel_blocks(leaving.shape[1]),)](
             accumulated[:, own], joined[:, own], leaving, moments[0, own], *of_moments[:, own], ROWS=_ROWS, **sizes
         )
@@ -115,11 +118,12 @@ class _Normalise(torch.autograd.Function):
         if accumulated is None:
             accumulated, of_moments = torch.empty_like(joined), torch.zeros_like(moments)
             accumulated[:, channels:] = 0
-        grad_output = tiles.rows(grad_output)
-        sums, parts = norm._partial_sums(grad_output, *_ACCUMULATING)
+        grad_output = tiles.as_rows(grad_output)
+        sums, parts = norm.partial_sums(grad_output, *_ACCUMULATING)
         kernels.accumulate[(parts * tiles.channel_blocks(channels),)](
             *(grad_output, joined, accumulated, sums, *moments, weight, bias, eps, int(adds)),
-            **concat.sizes_of(joined[:, :channels]) | {"parts": parts, "ROWS": _ACCUMULATING[0], "ACTIVATION": activation},
+            **concat.sizes_of(joined[:, :channels])
+            | {"parts": parts, "ROWS": _ACCUMULATING[0], "ACTIVATION": activation},
         )
         of_weight, of_bias = torch.empty_like(weight), torch.empty_like(bias)
         kernels.finalize_accumulation[(channels,)](

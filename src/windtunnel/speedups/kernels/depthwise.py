@@ -53,7 +53,7 @@ def takes(features: Tensor, layer: nn.Conv2d) -> bool:
 
 
 def fused(features: Tensor, layer: nn.Conv2d, dtype: torch.dtype) -> Tensor:
-    return _Depthwise.apply(tiles.rows(features.to(dtype)), layer.weight, layer.bias, layer.stride[0])
+    return _Depthwise.apply(tiles.as_rows(features.to(dtype)), layer.weight, layer.bias, layer.stride[0])
 
 
 def _launch(source: Tensor, output: Tensor, size: int, stride: int) -> tuple[tuple[int, int], dict[str, int]]:
@@ -88,7 +88,7 @@ class _Depthwise(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (source, filters), grad_output, stride = context.saved_tensors, tiles.rows(grad_output), context.stride
+        (source, filters), grad_output, stride = context.saved_tensors, tiles.as_rows(grad_output), context.stride
         (count, channels), size = source.shape[:2], len(filters)
         leaving = of_weight = of_bias = None
         if any(context.needs_input_grad[1:3]):

@@ -15,7 +15,9 @@ def forward(source: Tensor, weight: Tensor, bias: Tensor | None, activation: str
     """Return the output before and after its activation."""
     (rows, inputs), outputs = source.shape, len(weight)
     before, after = source.new_empty((2, rows, outputs))
-    _gate_forward[(_tiles(rows) * _tiles(outputs),)](source, weight, bias, before, after, rows, inputs, outputs, activation)
+    _gate_forward[(_tiles(rows) * _tiles(outputs),)](
+        source, weight, bias, before, after, rows, inputs, outputs, activation
+    )
     return before, after
 
 

@@ -48,13 +48,13 @@ def takes_gated(features: Tensor, layer: nn.BatchNorm2d | None, gate: Gate) -> b
 def gated(features: Tensor, layer: nn.BatchNorm2d | None, activation: Activation, gate: Gate) -> Tensor:
     """`activation` is BatchNorm's, so it is "none" without a `layer`."""
     affine = (None, None) if layer is None else (layer.weight, layer.bias)
-    return _Gated.apply(tiles.rows(features), *affine, *gate.weights(), layer, activation, gate)
+    return _Gated.apply(tiles.as_rows(features), *affine, *gate.weights(), layer, activation, gate)
 
 
 def dropped(features: Tensor, layer: nn.BatchNorm2d, noise: Tensor, residual: Tensor) -> Tensor:
     """`noise` has a factor for each image. It takes what `norm.takes` does."""
     factors = noise.new_empty(features.shape[:2], dtype=torch.float32).copy_(noise.view(-1, 1))
-    return _Dropped.apply(tiles.rows(features), layer.weight, layer.bias, tiles.rows(residual), factors, layer)
+    return _Dropped.apply(tiles.as_rows(features), layer.weight, layer.bias, tiles.as_rows(residual), factors, layer)
 
 
 class _Pass:
@@ -118,14 +118,22 @@ class _Gated(torch.autograd.Function):
         one = _Pass(features, statistics, *context.facts)
         before_hidden, hidden = gate_linear.forward(means := one.means(), reduce, reduce_bias, gate.activation)
         before_gate, factors = gate_linear.forward(hidden, expand, expand_bias, gate.kind)
-        context.save_for_backward(features, reduce, expand, means, before_hidden, hidden, before_gate, factors, *statistics)
+        context.save_for_backward(
+            features, reduce, expand, means, before_hidden, hidden, before_gate, factors, *statistics
+        )
         return one.scaled(factors, None)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        features, reduce, expand, means, before_hidden, hidden, before_gate, factors, *statistics = context.saved_tensors
-        one, gate, grad_output = _Pass(features, tuple(statistics), *context.facts), context.gate, tiles.rows(grad_output)
+        features, reduce, expand, means, before_hidden, hidden, before_gate, factors, *statistics = (
+            context.saved_tensors
+        )
+        one, gate, grad_output = (
+            _Pass(features, tuple(statistics), *context.facts),
+            context.gate,
+            tiles.as_rows(grad_output),
+        )
         sums = one.gradient_sums(grad_output, before_gate, gate.kind)
         of_hidden, *of_expand = gate_linear.backward(sums[0], hidden, expand, before_hidden, gate.activation)
         of_means, *of_reduce = gate_linear.backward(of_hidden, means, reduce, None, "none")
@@ -145,7 +153,7 @@ class _Dropped(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (features, factors, *statistics), grad_output = context.saved_tensors, tiles.rows(grad_output)
+        (features, factors, *statistics), grad_output = context.saved_tensors, tiles.as_rows(grad_output)
         one = _Pass(features, tuple(statistics), context.eps, "none")
         sums = one.gradient_sums(grad_output, None, None)
         return *one.gradients(grad_output, sums, factors, None), grad_output, None, None

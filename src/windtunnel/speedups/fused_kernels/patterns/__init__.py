@@ -10,12 +10,16 @@ from torch import fx, nn
 from windtunnel.speedups.fused_kernels.editor import Editor
 from windtunnel.speedups.fused_kernels.patterns import (
     batch_norm,
+    concatenation,
     conv_pool,
     convolution,
+    depthwise,
     identity,
     norm_subclass,
     rgb_conv,
     second_consumer,
+    squeeze_excitation,
+    stochastic_depth,
 )
 from windtunnel.speedups.fused_kernels.state import FusionState
 
@@ -23,6 +27,10 @@ from windtunnel.speedups.fused_kernels.state import FusionState
 PATTERNS = (
     identity,
     norm_subclass,
+    concatenation,
+    squeeze_excitation,
+    stochastic_depth,
+    depthwise,
     batch_norm,
     rgb_conv,
     conv_pool,

@@ -61,7 +61,7 @@ def rewrite(editor: Editor) -> None:
             run = [node, node.next]
             fused = ConcatNormLayer(layer, editor.take_activation(run), editor.state)
             editor.replace(run, fused, (pieces, _shared(growing, node, layer.num_features)))
-        elif any(editor.layer(earlier, nn.Conv2d) is not None for earlier in editor.graph.nodes):
+        elif sum(isinstance(part, nn.Conv2d) for part in node.meta["owner"].modules()) > 1:  # it may join images
             branches = [_take_branch(editor, piece, node) for piece in pieces]
             editor.replace([node], ConcatLayer(node.meta["owner"], branches, editor.state), (_pieces(node),))
 

@@ -80,7 +80,9 @@ def _take_gate(editor: Editor, run: list[fx.Node]) -> scaling.Gate | None:
         return None
     kind = type(editor.layer(node, nn.Sigmoid, nn.Hardsigmoid)) if node.op == "call_module" else node.target
     run.append(node)
-    return scaling.Gate(reduce, activation, expand, _GATES[kind]) if kind in _GATES and "out" not in node.kwargs else None
+    return (
+        scaling.Gate(reduce, activation, expand, _GATES[kind]) if kind in _GATES and "out" not in node.kwargs else None
+    )
 
 
 def _take_convolution(editor: Editor, run: list[fx.Node]) -> nn.Conv2d | None:

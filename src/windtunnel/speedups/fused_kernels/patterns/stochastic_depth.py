@@ -53,12 +53,14 @@ def _drop_of(node: fx.Node) -> nn.Module | None:
 def _residual(run: list[fx.Node]) -> fx.Node | None:
     """Return what is added to the run's result, if the run is one call on the norm's output that nothing else reads."""
     adding, inside = follower(run[-1]), set(run)
-    closed = all(node.users and set(node.users) <= inside for node in run[:-1])
+    closed = all(set(node.users) <= inside for node in run[:-1])
     if not closed or any(not set(node.all_input_nodes) <= inside for node in run[1:]):
         return None
     draws = sum(getattr(node.target, "__name__", node.target) in ("stochastic_depth", "bernoulli_") for node in run[1:])
     if adding is None or adding.op != "call_function" or adding.kwargs or len(adding.args) != 2 or draws != 1:
         return None
     others = [given for given in adding.args if given is not run[-1] and isinstance(given, fx.Node)]
-    leaves_other = adding.target in (operator.add, torch.add) or (adding.target is operator.iadd and adding.args[0] is run[-1])
+    leaves_other = adding.target in (operator.add, torch.add) or (
+        adding.target is operator.iadd and adding.args[0] is run[-1]
+    )
     return others[0] if others and leaves_other else None
