@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -12,10 +13,15 @@ from torch.nn import functional
 from torchvision import models, ops
 
 from windtunnel.speedups.comparison import StepResult, relative_error, relative_errors
+from windtunnel.speedups.errors import CannotUse
+from windtunnel.speedups.fused_kernels.checks import FusionCheck
 from windtunnel.speedups.fused_kernels.patterns import rewrite
 from windtunnel.speedups.fused_kernels.state import FusionState
 from windtunnel.speedups.fused_kernels.switch import Fusion
 from windtunnel.speedups.fused_kernels.tracing import traced
+from windtunnel.speedups.kernels import concat, concat_norm, depthwise, scaling
+from windtunnel.speedups.model_state.state import ModelState
+from windtunnel.workloads.classifier.training.evaluation import evaluating
 
 
 class Net(nn.Module):
@@ -26,6 +32,7 @@ class Net(nn.Module):
         self.function = function
         self.conv, self.other = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)
         self.one, self.two, self.three = (nn.BatchNorm2d(8 * pieces) for pieces in (1, 2, 3))
+        self.drop = ops.StochasticDepth(0.3, "row")
 
     def forward(self, x):
         return self.function(self, x)
@@ -42,7 +49,7 @@ def mobile(channels=8):
 
 
 def compare(model, shape, device, dtype=torch.float32, allowed=1e-4):
-    """Train for one step and evaluate, with kernels and without. Return the classes of the layers that they replaced."""
+    """Train for one step and evaluate, with kernels and without. Return the classes that they replaced."""
     for name, weight in model.named_parameters():
         nn.init.normal_(weight, 0.5 * name.endswith("weight") * (weight.dim() == 1), weight[0].numel() ** -0.5 / 2)
     model, images = model.to(device, memory_format=torch.channels_last), 2 * torch.randn(shape, device=device) + 1
@@ -140,6 +147,36 @@ def changes_the_concatenation(net, x):
 )
 def test_unusual_passes_keep_their_meaning(device, function):
     compare(Net(function), (2, 8, 3, 2), device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "owner", "name"),
+    [
+        (lambda: dense(1, 8, 8), concat_norm.Concatenation, "normalised"),
+        (lambda: models.squeezenet.Fire(8, 8, 8, 8), concat, "fused"),
+        (lambda: ops.SqueezeExcitation(8, 2), scaling, "gated"),
+        (lambda: Net(lambda net, x: net.drop(net.one(x)) + x), scaling, "dropped"),
+        (lambda: nn.Sequential(nn.Conv2d(8, 8, 3, 2, 1, groups=8)), depthwise, "fused"),
+    ],
+    ids=["dense", "fire", "gate", "dropped", "depthwise"],
+)
+def test_the_warm_up_passes_a_right_kernel_and_refuses_a_wrong_one(device, monkeypatch, build, owner, name):
+    model = build().to(device, memory_format=torch.channels_last)
+    images = torch.randn(4, 8, 3, 2, device=device).to(torch.float16, memory_format=torch.channels_last)
+    fusion, right = Fusion(model, None), getattr(owner, name)
+
+    def forward():
+        with fusion.applied(), torch.autocast(device.type, torch.float16):
+            output = model(images)
+        return output, output.float().sin().mean()
+
+    check = FusionCheck(fusion, partial(evaluating, model), ModelState(model, copy_tensors=True))
+    check.check_tracing(forward)
+    check.check_kernels(forward)
+    monkeypatch.setattr(owner, name, lambda *given: 1.1 * right(*given))
+    with pytest.raises(CannotUse, match="the output of model"):
+        check.check_kernels(forward)
 
 
 def fused_layers(module):

@@ -31,7 +31,7 @@ def compare(device, dtype, shape, size, stride, bias):
     [(3, 1, (8, 9), False), (3, 2, (15, 10), True), (5, 1, (1, 2), False), (5, 2, (8, 9), False), (7, 1, (8, 8), True)],
 )
 def test_values_and_gradients_are_pytorchs(device, size, stride, sides, bias):
-    compare(device, torch.float16, (2, 6, *sides), size, stride, bias)
+    compare(device, torch.bfloat16 if device.type == "cuda" else torch.float16, (2, 6, *sides), size, stride, bias)
 
 
 @pytest.mark.gpu

@@ -21,6 +21,13 @@ REFERENCES: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 @triton.jit
+def sigmoid(z: tl.tensor) -> tl.tensor:
+    """In five instructions. `tl.sigmoid` takes over twice as many, to keep results below 1e-38 from becoming 0."""
+    root = tl.rsqrt(1 + tl.exp2(-1.4426950409 * z))
+    return root * root
+
+
+@triton.jit
 def _normal(z: tl.tensor) -> tl.tensor:
     """The distribution and the density from one exponential, to 1e-7: Abramowitz and Stegun, 26.2.17."""
     density = 0.3989422804 * tl.exp2(-0.7213475204 * z * z)
@@ -32,7 +39,7 @@ def _normal(z: tl.tensor) -> tl.tensor:
 @triton.jit
 def _tanh_gate(z: tl.tensor) -> tl.tensor:
     """GELU's approximation of the distribution. (1 + tanh(u)) / 2 is the sigmoid of 2u."""
-    return tl.sigmoid(z * (1.5957691216 + 0.0713548163 * z * z))
+    return sigmoid(z * (1.5957691216 + 0.0713548163 * z * z))
 
 
 @triton.jit
@@ -48,7 +55,7 @@ def activated(z: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         below, _ = _normal(z)
         z *= below
     elif KIND == "silu":
-        z *= tl.sigmoid(z)
+        z *= sigmoid(z)
     elif KIND == "gelu_tanh":
         z *= _tanh_gate(z)
     elif KIND == "relu6":
@@ -67,7 +74,7 @@ def activation_backward(gradient: tl.tensor, z: tl.tensor, KIND: tl.constexpr) -
         below, density = _normal(z)
         gradient *= below + z * density
     elif KIND == "silu":
-        gate = tl.sigmoid(z)
+        gate = sigmoid(z)
         gradient *= gate * (1 + z * (1 - gate))
     elif KIND == "gelu_tanh":
         gate = _tanh_gate(z)

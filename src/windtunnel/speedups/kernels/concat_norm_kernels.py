@@ -1,4 +1,4 @@
-"""The kernels of `concat_norm`. `joined` and `accumulated` are some channels of tensors whose rows hold `pitch` groups."""
+"""The kernels of `concat_norm`. The rows of `joined` and `accumulated` are `pitch` groups of channels apart."""
 
 import triton
 import triton.language as tl

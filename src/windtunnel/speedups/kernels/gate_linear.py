@@ -1,28 +1,33 @@
-"""The two small linear layers of a squeeze-and-excitation gate, in float32: one launch each way for each layer."""
+"""The two small linear layers of a squeeze-and-excitation gate, in float32: one launch each way for each layer.
+
+`precision` is that of `tl.dot`: "tf32" is enough beside activations in half precision.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from windtunnel.speedups.kernels.activation import activated, activation_backward
+from windtunnel.speedups.kernels.activation import activated, activation_backward, sigmoid
 
 _SIZES = ("rows", "inputs", "outputs")
 _SIDE, _DEPTH = tl.constexpr(16), tl.constexpr(128)  # of a tile of the result, and of one step of its sum
 
 
-def forward(source: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
+def forward(
+    source: Tensor, weight: Tensor, bias: Tensor | None, activation: str, precision: str
+) -> tuple[Tensor, Tensor]:
     """Return the output before and after its activation."""
     (rows, inputs), outputs = source.shape, len(weight)
     before, after = source.new_empty((2, rows, outputs))
     _gate_forward[(_tiles(rows) * _tiles(outputs),)](
-        source, weight, bias, before, after, rows, inputs, outputs, activation
+        source, weight, bias, before, after, rows, inputs, outputs, activation, precision
     )
     return before, after
 
 
 def backward(
-    gradient: Tensor, source: Tensor, weight: Tensor, before: Tensor | None, activation: str
+    gradient: Tensor, source: Tensor, weight: Tensor, before: Tensor | None, activation: str, precision: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of the source, the weight and the bias.
 
@@ -31,7 +36,7 @@ def backward(
     (rows, inputs), outputs = source.shape, len(weight)
     results = torch.empty_like(source), torch.empty_like(weight), source.new_empty(outputs)
     _gate_backward[((_tiles(rows) + _tiles(outputs)) * _tiles(inputs),)](
-        gradient, source, weight, before, *results, rows, inputs, outputs, activation
+        gradient, source, weight, before, *results, rows, inputs, outputs, activation, precision
     )
     return results
 
@@ -43,7 +48,7 @@ def _tiles(size: int) -> int:
 @triton.jit
 def gate_backward(gradient: tl.tensor, z: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "sigmoid":
-        gate = tl.sigmoid(z)
+        gate = sigmoid(z)
         gradient *= gate * (1 - gate)
     else:
         gradient = tl.where(tl.abs(z) >= 3, 0.0, gradient / 6)
@@ -87,6 +92,7 @@ def _gate_forward(
     inputs: tl.tensor,
     outputs: tl.tensor,
     ACTIVATION: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     row, output = _own_tile(outputs)
     z = tl.zeros((_SIDE, _SIDE), tl.float32)
@@ -95,10 +101,10 @@ def _gate_forward(
     for start in range(0, inputs, _DEPTH):
         inner = start + tl.arange(0, _DEPTH)
         weights = tl.trans(_read(weight, output, outputs, inner, inputs))
-        z = tl.dot(_read(source, row, rows, inner, inputs), weights, z, "tf32x3")
+        z = tl.dot(_read(source, row, rows, inner, inputs), weights, z, PRECISION)
     _write(before, row, rows, output, outputs, z)
     if ACTIVATION == "sigmoid":
-        z = tl.sigmoid(z)
+        z = sigmoid(z)
     elif ACTIVATION == "hardsigmoid":
         z = tl.where(z <= -3, 0.0, tl.where(z >= 3, 1.0, z / 6 + 0.5))
     else:
@@ -119,6 +125,7 @@ def _gate_backward(
     inputs: tl.tensor,
     outputs: tl.tensor,
     ACTIVATION: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     """The first programs each write a tile of the source's gradient, and the others one of the weight's."""
     own, column = _own_tile(inputs)
@@ -127,7 +134,7 @@ def _gate_backward(
         for start in range(0, outputs, _DEPTH):
             inner = start + tl.arange(0, _DEPTH)
             weights = _read(weight, inner, outputs, column, inputs)
-            total = tl.dot(_read(gradient, own, rows, inner, outputs), weights, total, "tf32x3")
+            total = tl.dot(_read(gradient, own, rows, inner, outputs), weights, total, PRECISION)
         if before is not None:
             total = activation_backward(total, _read(before, own, rows, column, inputs), ACTIVATION)
         _write(of_source, own, rows, column, inputs, total)
@@ -137,7 +144,7 @@ def _gate_backward(
         for start in range(0, rows, _DEPTH):
             inner = start + tl.arange(0, _DEPTH)
             arriving = _read(gradient, inner, rows, own, outputs)
-            total = tl.dot(tl.trans(arriving), _read(source, inner, rows, column, inputs), total, "tf32x3")
+            total = tl.dot(tl.trans(arriving), _read(source, inner, rows, column, inputs), total, PRECISION)
             of_bias += tl.sum(arriving, 0)
         _write(of_weight, own, outputs, column, inputs, total)
         tl.store(of_biases + own, of_bias, (own < outputs) & (tl.program_id(0) % tl.cdiv(inputs, _SIDE) == 0))

@@ -115,9 +115,12 @@ class _Gated(torch.autograd.Function):
         reduce, reduce_bias, expand, expand_bias, layer, activation, gate = given
         statistics: tuple[Any, ...] = () if layer is None else (*norm.statistics(features, layer), weight, bias)
         context.facts, context.gate = (0.0 if layer is None else float(layer.eps), activation), gate
+        context.precision = precision = "ieee" if features.dtype == torch.float32 else "tf32"
         one = _Pass(features, statistics, *context.facts)
-        before_hidden, hidden = gate_linear.forward(means := one.means(), reduce, reduce_bias, gate.activation)
-        before_gate, factors = gate_linear.forward(hidden, expand, expand_bias, gate.kind)
+        before_hidden, hidden = gate_linear.forward(
+            means := one.means(), reduce, reduce_bias, gate.activation, precision
+        )
+        before_gate, factors = gate_linear.forward(hidden, expand, expand_bias, gate.kind, precision)
         context.save_for_backward(
             features, reduce, expand, means, before_hidden, hidden, before_gate, factors, *statistics
         )
@@ -135,8 +138,10 @@ class _Gated(torch.autograd.Function):
             tiles.as_rows(grad_output),
         )
         sums = one.gradient_sums(grad_output, before_gate, gate.kind)
-        of_hidden, *of_expand = gate_linear.backward(sums[0], hidden, expand, before_hidden, gate.activation)
-        of_means, *of_reduce = gate_linear.backward(of_hidden, means, reduce, None, "none")
+        of_hidden, *of_expand = gate_linear.backward(
+            sums[0], hidden, expand, before_hidden, gate.activation, context.precision
+        )
+        of_means, *of_reduce = gate_linear.backward(of_hidden, means, reduce, None, "none", context.precision)
         found = *one.gradients(grad_output, sums, factors, of_means), *of_reduce, *of_expand, None, None, None
         return tuple(each if needed else None for each, needed in zip(found, context.needs_input_grad, strict=True))
 

@@ -1,4 +1,4 @@
-"""Squeeze-and-excitation, `x * gate(conv(activation(conv(mean(x)))))`, with the BatchNorm and activation that made x."""
+"""Squeeze-and-excitation, `x * gate(conv(activation(conv(mean(x)))))`, and the BatchNorm before it."""
 
 import operator
 from typing import Any
