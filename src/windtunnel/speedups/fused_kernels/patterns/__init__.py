@@ -11,9 +11,11 @@ from windtunnel.speedups.fused_kernels.editor import Editor
 from windtunnel.speedups.fused_kernels.patterns import (
     batch_norm,
     cancelled_bias,
+    concatenation,
     conv_bias,
     conv_pool,
     convolution,
+    depthwise,
     expansion,
     identity,
     large_linear,
@@ -21,6 +23,8 @@ from windtunnel.speedups.fused_kernels.patterns import (
     pooling,
     rgb_conv,
     second_consumer,
+    squeeze_excitation,
+    stochastic_depth,
 )
 from windtunnel.speedups.fused_kernels.state import FusionState
 
@@ -28,6 +32,10 @@ from windtunnel.speedups.fused_kernels.state import FusionState
 PATTERNS = (
     identity,
     norm_subclass,
+    concatenation,
+    squeeze_excitation,
+    stochastic_depth,
+    depthwise,
     batch_norm,
     rgb_conv,
     conv_pool,
