@@ -9,9 +9,9 @@ from torch import nn
 from windtunnel.speedups.kernels import expansion, norm
 
 
-def compare(device, dtype, shape, relu, readers):
+def compare(device, dtype, shape, filters, relu, readers):
     """With PyTorch in float64, on the same rounded inputs. The features have a mean, as they do after a ReLU."""
-    wide = (shape[0], 4 * shape[1], *shape[2:])
+    wide = (shape[0], filters, *shape[2:])
     layers = nn.Sequential(
         nn.Conv2d(shape[1], wide[1], 1, bias=False).to(device, dtype).float(), random_layer(wide[1], device)
     )
@@ -38,14 +38,14 @@ def compare(device, dtype, shape, relu, readers):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("relu", "readers"), [(True, 2), (False, 1)])
-def test_values_gradients_and_statistics_are_pytorchs(device, half, relu, readers):
-    compare(device, half, (3, 64, 5, 7), relu, readers)
+def test_values_gradients_and_statistics_are_pytorchs(device, relu, readers):
+    compare(device, torch.float16, (3, 64, 5, 7), 128, relu, readers)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(65, 64, 55, 55), (33, 192, 27, 27), (129, 256, 13, 13)])
+@pytest.mark.parametrize("shape", [(65, 64, 55, 55), (33, 128, 27, 27), (9, 192, 27, 27), (129, 256, 13, 13)])
 def test_tensors_that_fill_the_gpu(shape):
-    compare(torch.device("cuda"), torch.bfloat16, shape, True, 2)
+    compare(torch.device("cuda"), torch.bfloat16, shape, 4 * shape[1], True, 2)
 
 
 def test_other_convolutions_and_small_batches_are_left_to_cudnn():

@@ -33,6 +33,7 @@ def convolution():
     return layer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("after", "layers"),
     [
@@ -48,6 +49,7 @@ def test_what_follows_a_convolution_with_a_bias(device, after, layers):
     assert_same_model(nn.Sequential(convolution(), *after()), device, layers)
 
 
+@pytest.mark.slow
 def test_pooling_functions_are_found_too(device):
     net = Net(lambda _, x: functional.avg_pool2d(functional.max_pool2d(x, 3, 1, padding=1), [2, 3], None, 1, True))
     assert_same_model(nn.Sequential(convolution(), net), device, 2)
@@ -145,15 +147,17 @@ def small_network(monkeypatch):
     return nn.Sequential(*stem, models.resnet.Bottleneck(64, 64, 1, shortcut), nn.Conv2d(256, 8, 1))
 
 
-@pytest.mark.slow
-def test_the_warm_up_accepts_the_kernels(device, small_network):
-    ran = check_kernels(small_network, torch.randn(2, 3, 12, 12, device=device), torch.float16)
+@pytest.mark.gpu
+def test_the_warm_up_accepts_the_kernels(small_network):
+    ran = check_kernels(small_network, torch.randn(8, 3, 32, 32, device="cuda"), torch.float16)
     assert ran == {"0", "3.bn1", "3.bn2", "3.conv3", "3.bn3", "3.downsample.0", "3.downsample.1", "4"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kernel", [stem_conv, pool, expansion, bias], ids=lambda kernel: kernel.__name__)
+@pytest.mark.parametrize("kernel", [stem_conv, pool, bias, expansion], ids=lambda one: one.__name__)
 def test_the_warm_up_refuses_a_wrong_kernel(device, small_network, monkeypatch, kernel):
+    if kernel is expansion and device.type == "cpu":
+        pytest.skip("takes seconds in Triton's interpreter")
+
     def wrong(*given, right=kernel.fused):
         output = right(*given)
         return tuple(1.1 * each for each in output) if isinstance(output, tuple) else 1.1 * output

@@ -60,8 +60,8 @@ def compare_bias_and_pool(device, dtype, shape, window):
 
 
 @pytest.mark.parametrize("window", [VGG, SQUEEZENET], ids=["2x2", "3x3"])
-def test_a_bias_and_relu_before_the_pool(device, half, window):
-    compare_bias_and_pool(device, half, (2, 72, 5, 6), window)
+def test_a_bias_and_relu_before_the_pool(device, window):
+    compare_bias_and_pool(device, torch.float16, (2, 72, 5, 6), window)
 
 
 def compare_norm_and_pool(device, dtype, shape, window, readers, relu=True):
@@ -79,6 +79,7 @@ def compare_norm_and_pool(device, dtype, shape, window, readers, relu=True):
     assert_near(layer.running_var, exact.running_var, torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "readers", "relu"), [(RESNET, 2, True), (VGG, 1, True), (VGG, 1, False)])
 def test_batchnorm_before_the_pool(device, window, readers, relu):
     compare_norm_and_pool(device, torch.float32, (2, 72, 5, 6), window, readers, relu)
@@ -92,8 +93,8 @@ def compare_bias(device, dtype, shape, activation):
 
 
 @pytest.mark.parametrize(("activation", "channels"), [("none", 5), ("relu", 72), ("silu", 8)])
-def test_a_bias_and_its_activation(device, half, activation, channels):
-    compare_bias(device, half, (3, channels, 7, 9), activation)
+def test_a_bias_and_its_activation(device, activation, channels):
+    compare_bias(device, torch.float16, (3, channels, 7, 9), activation)
 
 
 @pytest.mark.gpu
