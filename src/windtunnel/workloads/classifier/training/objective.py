@@ -18,6 +18,7 @@ from windtunnel.workloads.classifier.training.criterion import Criterion
 from windtunnel.workloads.classifier.training.mixing import Partners
 
 if TYPE_CHECKING:
+    from windtunnel.speedups.compiled_blocks import CompiledBlocks
     from windtunnel.speedups.fused_kernels.switch import Fusion
 
 
@@ -36,8 +37,9 @@ class Objective(nn.Module):
         self.data_parallel = data_parallel(model, gpus, self.half_dtype) if gpus else None
         self.gives_probabilities = {True: False, False: False}  # by `training`: many models add softmax in evaluation
         self.compiled: Callable[..., tuple[Tensor, Tensor]] | None = None
-        if config.train.compile:
+        if config.train.compile and not config.train.fused_kernels:
             self.compiled = compile_for_fixed_shapes(self.eager)
+        self.compiled_blocks: CompiledBlocks | None = None  # beside the kernels, once `compile_blocks` has run
         self.fusion: Fusion | None = None
         if config.train.fused_kernels:
             from windtunnel.speedups.fused_kernels import switch
@@ -52,7 +54,14 @@ class Objective(nn.Module):
         if self.compiled is not None and len(labels) == self.usual_size:
             return self.compiled(images, labels, side=side, partners=partners)
         with self.offloading():
-            return self.eager(images, labels, side=side, partners=partners)
+            logits = self.logits(images, True, side, compiled=len(labels) == self.usual_size)
+            return self._without_padding(logits, labels, partners)
+
+    def compile_blocks(self, like: Tensor) -> None:
+        """Choose the blocks that torch.compile takes from the kernels, after a training pass with them has run."""
+        from windtunnel.speedups.compiled_blocks import CompiledBlocks
+
+        self.compiled_blocks = CompiledBlocks(self.model, lambda: self.logits(like, mixed=True))
 
     def offloading(self) -> AbstractContextManager[None]:
         return self.offload() if self.offload else nullcontext()
@@ -65,17 +74,20 @@ class Objective(nn.Module):
         side: int | None = None,
         partners: Partners | None = None,
     ) -> tuple[Tensor, Tensor]:
+        return self._without_padding(self.logits(images, mixed, side), labels, partners)
+
+    def _without_padding(self, logits: Tensor, labels: Tensor, partners: Partners | None) -> tuple[Tensor, Tensor]:
         """Images beyond the last label are padding."""
-        logits = self.logits(images, mixed, side)
         if len(labels) < len(logits):
             logits = logits[: len(labels)]
         return self.loss_and_predictions(logits, labels, partners)
 
-    def logits(self, images: Tensor, mixed: bool, side: int | None = None) -> Tensor:
+    def logits(self, images: Tensor, mixed: bool, side: int | None = None, compiled: bool = False) -> Tensor:
         """Return the logits. Where the model gives probabilities, their logarithms serve as logits."""
         images = resized(images, side or self.image_size)
         kernels = self.fusion.applied() if self.fusion and mixed else nullcontext()
-        with autocast(images.device, self.half_dtype, mixed), kernels:
+        blocks = self.compiled_blocks.applied() if self.compiled_blocks and compiled else nullcontext()
+        with autocast(images.device, self.half_dtype, mixed), kernels, blocks:
             outputs = self._outputs(images)
         return log_probabilities(outputs) if self.gives_probabilities[self.training] else outputs
 

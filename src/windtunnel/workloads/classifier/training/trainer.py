@@ -118,6 +118,9 @@ class Trainer:
         if self.config.train.fused_kernels:
             with self._on_capture_stream(), _suspecting("train.fused_kernels"):
                 self._check_fusion(shapes)
+        if self.config.train.fused_kernels and self.config.train.compile:
+            with self._on_capture_stream(), _suspecting("train.compile"):
+                self.objective.compile_blocks(self._one_batch(self.shapes[0].sizes[0]).images)
         if self.ranks.backend and self.graph is None:
             self.step.objective = self._wrap_in_ddp()
         for shape in shapes:
@@ -152,10 +155,10 @@ class Trainer:
         suspect = None
         if shape.side:  # the full resolution has worked by then
             suspect = "data.early_sizes"
+        elif train.compile:  # the kernels have passed their check by then
+            suspect = "train.compile"
         elif train.fused_kernels:
             suspect = "train.fused_kernels"
-        elif train.compile:
-            suspect = "train.compile"
         elif train.activations != "keep":
             suspect = "train.activations"
         with self._on_capture_stream():
