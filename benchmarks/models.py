@@ -9,6 +9,8 @@ of synthetic images in CIFAR-10's shape, which ours augments and enlarges. Each 
 Several models are set up at once, and all the others are stopped while one is timed. Its contenders take turns, and
 each ratio is taken within a round. Sharing the machine lengthens the set-ups and can mislead autotuning, so take exact
 figures with --at-once 1.
+
+First `auto` chooses each model's switches by measurement, as before a trial. -S train.compile=false skips that.
 """
 
 import argparse
@@ -19,7 +21,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -29,7 +31,7 @@ from typing import Any
 
 import numpy as np
 import psutil
-from timing import at_least, need_gpu, plan_of, spread
+from timing import at_least, chosen, need_gpu, plan_of, spread
 
 from windtunnel.cli.console import plain_errors
 from windtunnel.config.resolved import Config
@@ -154,7 +156,8 @@ def configs_of(model: str, options: argparse.Namespace) -> dict[str, Config]:
     usual = ["data.name=synthetic", "train.epochs=20", f"model.name={name}", f"train.batch_size={batch}"]
     usual += [f"data.image_size={side}", *options.overrides]
     extras = {OURS: ""} | {f"{OURS}, {extra}": extra for extra in options.also}
-    configs = {who: plan_of([*usual, *extra.split()]).variants[0].config_as(Config) for who, extra in extras.items()}
+    plans = {who: chosen(plan_of([*usual, *extra.split()])) for who, extra in extras.items()}
+    configs = {who: plan.variants[0].config_as(Config) for who, plan in plans.items()}
     prepare(configs[OURS].data.source, Project.here())
     peers = {CEILING: not options.no_ceiling, TUTORIAL: options.tutorial}
     return configs | {peer: configs[OURS] for peer, is_wanted in peers.items() if is_wanted}
@@ -259,7 +262,10 @@ def main() -> None:
 
     with ThreadPoolExecutor(options.at_once) as pool:
         try:
-            pending = [pool.submit(run, model, configs_of(model, options)) for model in options.models]
+            planned: Iterable[tuple[str, dict[str, Config]]] = ((m, configs_of(m, options)) for m in options.models)
+            if not any(key in options.overrides for key in ("train.compile=true", "train.compile=false")):
+                planned = list(planned)  # `auto` measures, and must have the machine to itself
+            pending = [pool.submit(run, model, configs) for model, configs in planned]
             for model, configs in list(filter(None, (future.result() for future in as_completed(pending)))):
                 run(model, configs, may_wait=False)
         finally:

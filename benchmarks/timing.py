@@ -15,10 +15,11 @@ from windtunnel.config.load import load_params
 from windtunnel.config.resolved import Config
 from windtunnel.launch.ranks import Ranks
 from windtunnel.measure.probe import probe
-from windtunnel.pipeline.workloads import make_plan
+from windtunnel.pipeline.workloads import load_workload, make_plan
 from windtunnel.study.planning.plan import Plan
 from windtunnel.study.planning.planner import SINGLE
 from windtunnel.study.planning.variants import Study
+from windtunnel.study.running.project_lock import lock_project
 from windtunnel.system.errors import BadInput
 from windtunnel.system.project import Project
 from windtunnel.workloads.classifier.data.catalog import prepare
@@ -52,6 +53,13 @@ def need_gpu() -> None:
 def plan_of(overrides: Sequence[str], study: Study | None = SINGLE) -> Plan:
     project = Project.here()
     return make_plan(load_params(project, ["launch.processes=1", "repeats=1", *overrides]), probe(), project, study)
+
+
+def chosen(plan: Plan) -> Plan:
+    """With the switches that `auto` chooses by measurement, which it does now unless it has before."""
+    project = Project.here()
+    with lock_project(project) as reservation:
+        return load_workload(plan.workload).choose(plan, project, reservation)
 
 
 def trainer_of(plan: Plan) -> Trainer:

@@ -25,6 +25,7 @@ base:
     batch_size: 1563 # 32 steps an epoch
     batch_scope: process
     accumulation: 1
+    compile: false # a run of seconds can't repay it, so `auto` need not measure anything
     amp: bf16 # fp16's scaler would skip some of under 300 steps
   optim:
     name: muon

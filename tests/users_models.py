@@ -236,3 +236,25 @@ def reporting(classes):
 def telling_queues(num_classes):
     print("work queues:", os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS"), flush=True)
     return nn.Sequential(nn.Flatten(), nn.LazyLinear(num_classes))
+
+
+class _NormBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        return torch.relu(self.norm(self.conv(x)) + x)
+
+
+class _WaveBlock(_NormBlock):
+    """No kernel takes its activation."""
+
+    def forward(self, x):
+        x = self.norm(self.conv(x))
+        return x + torch.sin(x) * torch.cos(x)
+
+
+def partly_covered(classes):
+    blocks = _NormBlock(), _NormBlock(), _WaveBlock(), _WaveBlock()
+    return nn.Sequential(nn.Conv2d(3, 8, 4, 4), *blocks, nn.Flatten(), nn.Linear(32, classes))

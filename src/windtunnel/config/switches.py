@@ -3,21 +3,20 @@
 A switch is a key of the `train` section of params.yaml. Its row in `SWITCHES` says what turns it off, when `auto`
 turns it on, what prevents it, and how a trial proves that it acted. Planning, the verdicts' notes, the report, `tune`,
 the profile's advice and the study files' presets all read the rows, so a new switch needs no code in any of them.
+`switch_row` says what a row can hold.
 
 To add one, give it a row here, and a field in each of `TrainParams`, `TrainConfig` and `SwitchEvidence`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from windtunnel.config.fields import COUNT, Auto, Count, Flag, FlagOrAuto, Frozen, Section, Whole
+from windtunnel.config.switch_row import FROM_PARAMS, Reasons, Situation, Switch
 
 if TYPE_CHECKING:
     from windtunnel.config.machine import Machine
-    from windtunnel.config.resolved import LaunchConfig
 
 Amp = Literal["off", "fp32", "tf32", "fp16", "bf16"]
 Activations = Literal["keep", "recompute", "offload"]
@@ -110,80 +109,6 @@ class SwitchEvidence(Frozen):
     offloaded_bytes: int = 0  # of activations, moved to the host in one pass
     fused_layers: int = 0  # the model's layers that a Triton kernel replaced
     gpu_decoded_images: int = 0  # training images, over all epochs
-
-
-@dataclass(frozen=True)
-class Situation:
-    """What a row's rules look at: the settings, the machine, the data and the model.
-
-    The defaults block no switch. They serve the profile's advice, which inspects no model or data.
-    """
-
-    train: TrainConfig
-    launch: "LaunchConfig"
-    machine: "Machine"
-    streamed: bool  # the images are read from disk in each epoch
-    has_batch_norm: bool
-    has_plain_batch_norm: bool = True  # of the kind that the fused kernels can replace
-    takes_channels_last: bool = True
-    stored_resolution: int = 0
-    data_share_of_gpu: float = 0.0  # the data set's size over the GPU's memory
-    compile_pays: Callable[[Amp], bool] = lambda amp: False  # the run is long enough to repay compiling
-
-    @property
-    def on_gpu(self) -> bool:
-        return bool(self.machine.gpus)
-
-    @property
-    def capability(self) -> tuple[int, int]:
-        """The compute capability of the oldest GPU, or (0, 0) without one."""
-        return min((gpu.capability for gpu in self.machine.gpus), default=(0, 0))
-
-    @property
-    def loads_to_gpu(self) -> bool:
-        return self.on_gpu and not self.train.data_on_device
-
-    @property
-    def kernels_suit_model(self) -> bool:
-        runs_triton = self.capability >= (8, 0) and self.machine.can_compile
-        return runs_triton and self.has_plain_batch_norm and self.takes_channels_last
-
-
-Reasons = list[tuple[bool, str]]  # conditions, each with the sentence to say if it holds
-FROM_PARAMS = None  # as a row's `tutorial`: the tutorial baseline leaves the switch as params.yaml has it
-
-
-@dataclass(frozen=True)
-class Switch:
-    """One row of the table. `obstacles`, `notices` and `acted` matter only while the switch is on."""
-
-    name: str
-    title: str  # of its column in the report
-    auto: Callable[[Situation], Any] | None  # the value of `auto` where no obstacle holds; None if it takes no `auto`
-    acted: Callable[[TrainConfig, SwitchEvidence], bool]  # the proof, from a finished trial
-    why_idle: Callable[[TrainConfig, SwitchEvidence, bool], str] | str = "the trial ran without it"  # bool: on a GPU
-    off: Any = False
-    tutorial: Any = False  # its value in the tutorial baseline
-    obstacles: Callable[[Situation], Reasons] = lambda s: []  # planning refuses the switch for these
-    notices: Callable[[Situation], Reasons] = lambda s: []  # planning accepts it, and warns
-    helps_with: tuple[str, ...] = ()  # a profile suggests it for these: data, copies, launch, compute, communication
-    builds_kernels: bool = False  # it runs our Triton kernels, which are compiled once and then cached
-
-    @property
-    def key(self) -> str:
-        return f"train.{self.name}"
-
-    def is_on(self, train: TrainConfig) -> bool:
-        return bool(getattr(train, self.name) != self.off)
-
-    def blocked_by(self, situation: Situation) -> list[str]:
-        return [reason for holds, reason in self.obstacles(situation) if holds]
-
-    def no_effect(self, train: TrainConfig, seen: SwitchEvidence, on_gpu: bool) -> str | None:
-        """Return why the switch was on and left no trace in the trial, or None if it was off or it acted."""
-        if not self.is_on(train) or self.acted(train, seen):
-            return None
-        return self.why_idle if isinstance(self.why_idle, str) else self.why_idle(train, seen, on_gpu)
 
 
 def best_amp(capability: tuple[int, int], stock_batch_norm: bool) -> Amp:
@@ -332,6 +257,7 @@ SWITCHES = (
         "cuDNN autotuning",
         tutorial="auto",
         auto=lambda s: s.on_gpu,
+        is_measured=lambda s: True,
         obstacles=lambda s: [
             (s.train.deterministic, "train.deterministic is true too, and autotuning picks kernels by the clock")
         ],
@@ -380,12 +306,15 @@ SWITCHES = (
     Switch(
         "fused_kernels",
         "Fused kernels",
-        # Outside a graph, launching the kernels would cost the host more than they save.
-        auto=lambda s: s.train.cuda_graph and s.train.amp in HALF_DTYPES and s.kernels_suit_model,
+        # Outside a graph, launching the kernels would cost the host more than they save. Whoever sets only
+        # train.compile gets the whole model compiled.
+        auto=lambda s: (
+            s.train.cuda_graph and s.train.amp in HALF_DTYPES and s.kernels_suit_model and not s.train.compile
+        ),
+        is_measured=lambda s: s.train.fused_kernels,
         obstacles=lambda s: [
             *_needs_triton(s),
             *_needs_a_pass_without_python(s),
-            (s.train.compile, "train.compile is true too, and writes kernels of its own"),
             (not s.train.channels_last, "train.channels_last is off, and the kernels read only that layout"),
         ],
         acted=lambda train, seen: seen.fused_layers > 0,
@@ -395,14 +324,17 @@ SWITCHES = (
     Switch(
         "compile",
         "Compiled",
-        auto=lambda s: s.on_gpu and not s.train.fused_kernels and s.compile_pays(s.train.amp),
+        auto=lambda s: False,
+        is_measured=lambda s: True,
         obstacles=lambda s: [
             *_needs_a_pass_without_python(s),
             (not s.machine.can_compile, _NO_COMPILER),
             (s.on_gpu and s.capability < (7, 0), "it needs a GPU of compute capability 7.0 or later"),
         ],
         acted=lambda train, seen: seen.compiled,
-        why_idle="nothing was compiled",
+        why_idle=lambda train, seen, on_gpu: (
+            "the fused kernels left no block worth compiling" if train.fused_kernels else "nothing was compiled"
+        ),
     ),
     # Gradient checkpointing or offloading. It saves memory and costs time, so nothing turns it on unasked.
     Switch(
@@ -422,36 +354,3 @@ SWITCHES = (
     ),
 )
 SWITCH_BY_KEY = {switch.key: switch for switch in SWITCHES}
-
-# What `preset: NAME` stands for among a study file's overrides.
-PRESETS: dict[str, dict[str, Any]] = {
-    # PyTorch as its tutorials use it. The batch and the process count are fixed, so that sweeps reuse its trials.
-    "tutorial": {
-        "launch.processes": 1,
-        "train.batch_size": "${baseline.batch_size}",
-        "train.batch_scope": "process",
-        "train.accumulation": 1,
-        **{switch.key: switch.tutorial for switch in SWITCHES if switch.tutorial is not FROM_PARAMS},
-    },
-    "switches_off": {switch.key: switch.off for switch in SWITCHES},
-    "switches_auto": {switch.key: "auto" for switch in SWITCHES if switch.auto is not None},
-    "switches_from_params": {switch.key: f"${{{switch.key}}}" for switch in SWITCHES},
-}
-
-
-def without_auto(params: TrainParams) -> TrainConfig:
-    """Return the parameters with every `auto` turned off, which is where `resolve_switches` starts."""
-    off = {switch.name: switch.off for switch in SWITCHES if getattr(params, switch.name) == "auto"}
-    return TrainConfig.model_validate(params.model_dump() | off)
-
-
-def resolve_switches(params: TrainParams, situation: Situation) -> TrainConfig:
-    """Decide each `auto` by its row. An explicit value is never changed."""
-    train = without_auto(params)
-    for switch in SWITCHES:
-        so_far = replace(situation, train=train)
-        if switch.auto is not None and getattr(params, switch.name) == "auto" and not switch.blocked_by(so_far):
-            train = train.model_copy(update={switch.name: switch.auto(so_far)})
-    if not train.compile:  # or a change of the cache would rerun trials that ignore it
-        train = train.model_copy(update={"compile_cache": "cold"})
-    return train

@@ -69,6 +69,7 @@ class Event(Frozen):
     progress: float | None = None
     epoch: Epoch | None = None
     resumption: Resumption | None = None
+    is_set_up: bool = False  # in a launch that only times a few steps
     notice: str | None = None
 
 

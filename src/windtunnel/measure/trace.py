@@ -68,6 +68,13 @@ class Trace:
     def kernel_calls(self) -> int | None:
         return len(self._of("kernel")) or None
 
+    def seconds_by_kernel(self) -> dict[str, float]:
+        """Return each kernel's seconds in a step, by its name."""
+        seconds: dict[str, float] = defaultdict(float)
+        for span in self._of("kernel"):
+            seconds[span.name] += (span.end - span.start) / self.steps
+        return seconds
+
     def top_kernels(self) -> tuple[Kernel, ...]:
         """Return the kernels that took longest. On a CPU they are operators, ranked by their self time."""
         own: dict[str, list[float]] = defaultdict(list)

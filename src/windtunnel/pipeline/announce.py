@@ -67,7 +67,7 @@ def _roughly(seconds: float) -> str:
 
 
 def _values(variant: Variant, keys: set[str]) -> dict[str, str]:
-    values = variant.settings
+    values = variant.settings | dict.fromkeys(variant.measured, "measured")
     left_to_the_data = {key for key in variant.automatic if values.get(key) is None}
     return {key: format_value(value) for key, value in values.items() if key in keys and key not in left_to_the_data}
 

@@ -68,6 +68,7 @@ def train_reserved(
     from windtunnel.study.running.schedule import run_rounds
     from windtunnel.study.running.trial_runner import TrialRunner
 
+    plan = workload.choose(plan, project, reservation)
     with open_tracker(project, plan.params) as tracker:
         view = ProgressView(plan, Store(project))
         runner = TrialRunner(plan, workload, project, reservation, (view, tracker), fresh, sitting=sitting)
@@ -83,8 +84,10 @@ def profile(plan: Plan, trials: Sequence[Trial], project: Project, draft: Path, 
     from windtunnel.study.running.trial_runner import TrialRunner
 
     trained = {trial.variant for trial in trials if trial.status in COMPLETED and plan.params.measure.profile}
+    workload = load_workload(plan.workload)
+    plan = workload.as_trained(plan, trials)
     with lock_project(project) as reservation:
-        runner = TrialRunner(plan, load_workload(plan.workload), project, reservation, fresh=fresh)
+        runner = TrialRunner(plan, workload, project, reservation, fresh=fresh)
         found = [runner.profile(variant) for variant in plan.variants if variant.name in trained]
     profiles = [record for record in found if record is not None]
     (draft / "traces").mkdir(parents=True, exist_ok=True)
@@ -107,7 +110,8 @@ def _with_trace(record: Profile, store: Store, draft: Path) -> Profile:
 def aggregate(plan: Plan, trials: Sequence[Trial], profiles: Sequence[Profile], draft: Path) -> None:
     from windtunnel.study.results.folder import write_results
 
-    write_results(draft, plan, trials, profiles, load_workload(plan.workload))
+    workload = load_workload(plan.workload)
+    write_results(draft, workload.as_trained(plan, trials), trials, profiles, workload)
 
 
 def plot(project: Project, draft: Path, out: Path) -> None:

@@ -112,6 +112,14 @@ class Workload(VerdictHooks, Protocol):
         """Fetch, on a login node, all that a job without a network may need."""
         self.download(self.downloads(plan), project)
 
+    def choose(self, plan: Plan, project: Project, reservation: Reservation) -> Plan:
+        """Settle the variants' `measured` keys, before the trials. The same plan must always get the same answer."""
+        return plan
+
+    def as_trained(self, plan: Plan, trials: Sequence[Trial]) -> Plan:
+        """Return what `choose` gave, from the plan's trials alone. The stages after training call it."""
+        return plan
+
     def data_digest(self, variant: Variant, project: Project) -> str:
         """Identify the inputs. With the config, the code digest, the seed and the machine, this is a trial's key."""
         return ""

@@ -134,7 +134,7 @@ def _confirm(plan: Plan, project: Project, out: Path, cap: float | None, fresh: 
     announce(plan)
     trials = stages.train(plan, project, fresh)
     too_large = {trial.variant for trial in trials if cap and (trial.peak_gpu_bytes or 0) > cap}
-    plan = _within_cap(plan, too_large)
+    plan = _within_cap(load_workload(plan.workload).as_trained(plan, trials), too_large)
     trials = [trial for trial in trials if trial.variant in {variant.name for variant in plan.variants}]
     good = [
         verdict

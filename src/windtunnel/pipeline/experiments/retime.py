@@ -68,7 +68,7 @@ def retime(first: NamedRun, second: NamedRun, project: Project) -> None:
 def _plan_again(run: NamedRun, project: Project) -> Plan:
     plan = make_plan(run.results.plan.params, probe(), project)
     stages.download(stages.downloads_of(plan), project)
-    return plan
+    return load_workload(plan.workload).as_trained(plan, run.results.trials)
 
 
 def _runners(plans: list[Plan], project: Project, reservation: Reservation) -> list[TrialRunner]:

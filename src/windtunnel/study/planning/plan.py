@@ -1,9 +1,13 @@
-"""A study with every `auto` resolved. It holds no absolute path and no date, so DVC can cache on it."""
+"""A study with every `auto` resolved. It holds no absolute path and no date, so DVC can cache on it.
+
+Planning measures nothing. What `auto` chooses by measurement enters a copy of the plan, just before the trials.
+"""
 
 from typing import Any, Literal
 
 from pydantic import model_validator
 
+from windtunnel.config.choice import Choice
 from windtunnel.config.machine import Machine
 from windtunnel.config.metric import Metric
 from windtunnel.config.outcome import Status
@@ -19,6 +23,8 @@ class Variant(Configured):
     code_digest: str  # of all the code that can change a trial's result, the user's included
     notices: tuple[str, ...] = ()  # switches that can have no effect, each with its remedy
     automatic: tuple[str, ...] = ()  # keys that `auto` decided
+    measured: tuple[str, ...] = ()  # those of them whose values in the config can change in `Workload.choose`
+    choice: Choice | None = None  # what that found
     changes: dict[str, str] = {}  # its parameters that differ from Windtunnel's defaults, spelled as for `-S`
     apply: dict[str, str] = {}  # what `-S` must set for this params.yaml to train it
     cell: dict[str, str] = {}  # in a grid: its level of each factor; the named variants are factor "variant"

@@ -92,6 +92,14 @@ def applying_to_file(plan: Plan, project: Project, at_default: tuple[str, ...] =
     return plan.model_copy(update={"variants": tuple(variants)})
 
 
+def with_chosen(plan: Plan, variants: list[Variant]) -> Plan:
+    """Replace the variants with those whose measured switches are chosen, which can make two of them the same."""
+    if not any(variant.measured for variant in variants):
+        return plan
+    same = _duplicate_notices([variant.model_copy(update={"measured": ()}) for variant in variants])
+    return plan.model_copy(update={"variants": tuple(variants), "notices": (*dict.fromkeys((*plan.notices, *same)),)})
+
+
 def _without_secrets(params: Params) -> Params:
     """A line of launch.slurm.setup may export a password. Only `submit` needs the lines, and not from a plan."""
     setup = params.launch.slurm.setup
@@ -135,7 +143,7 @@ def _own_variant(workload: Workload, variants: list[Variant], unchanged: Variant
 
 
 def _what_runs(variant: Variant) -> Hashable:
-    return variant.config, variant.code_digest
+    return variant.config, variant.code_digest, variant.measured
 
 
 def _at_scale(params: Params, study: Study, typed: Iterable[str]) -> tuple[Params, list[str]]:

@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from windtunnel.config.load import CONFIG_KEYS, is_placeholder, known_keys, read_mapping
+from windtunnel.config.presets import PRESETS
 from windtunnel.config.resolved import PLACEHOLDERS
-from windtunnel.config.switches import PRESETS
 from windtunnel.system.environment import PACKAGE
 from windtunnel.system.errors import BadInput, suggest
 from windtunnel.system.project import Project

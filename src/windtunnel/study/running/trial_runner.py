@@ -145,8 +145,12 @@ class TrialRunner:
 
     def try_start(self, variant: Variant) -> Ending:
         """Run the workload's warm-up and say how it ended. Nothing is stored."""
+        return self.run_untimed(variant, self.workload.warm_up)
+
+    def run_untimed(self, variant: Variant, run: Callable[[RunRequest], T]) -> T:
+        """Call one of the workload's functions as a warm-up is called, and store nothing."""
         with self._clearing_work_folder():
-            return self._run(self.workload.warm_up, self._request(variant, self.plan.params.seed))
+            return self._run(run, self._request(variant, self.plan.params.seed))
 
     @cached_property
     def _to_profile_again(self) -> set[str]:
@@ -186,6 +190,7 @@ class TrialRunner:
             git_commit=self._commit,
             dvc_experiment=dvc_experiment(),
             image=container_image(),
+            choice=variant.choice,
         )
         return Identity(
             id=table.next_id(self._key(variant, seed)),

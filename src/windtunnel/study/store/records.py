@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
+from windtunnel.config.choice import Choice
 from windtunnel.config.machine import Machine
 from windtunnel.config.metric import Metric
 from windtunnel.config.outcome import Confusion, Epoch, Observed, Status, StepDown, StepProfile
@@ -49,6 +50,7 @@ class Origin(Frozen):
     git_commit: str | None = None
     dvc_experiment: str | None = None
     image: str | None = None  # the container's
+    choice: Choice | None = None  # how `auto` chose some of the config's switches by measurement
 
 
 class Retiming(Frozen):

@@ -18,6 +18,7 @@ FixedBatch = Literal["total", "process"]
 OtherWork = Literal["model", "data", "test_set"]
 NoteKind = Literal[
     "no_effect",  # a switch was on and can't have acted, or did not
+    "chosen",  # what `auto` chose by measurement, and what that cost
     "stepped_down",  # `auto` fell back to training without a switch
     "recompiled",  # graph breaks or recompiles
     "optimisation",  # it trains differently from the reference, and not only faster

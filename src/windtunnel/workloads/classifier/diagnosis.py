@@ -7,7 +7,8 @@ This module adds the advice that needs more than that, such as a number of worke
 from windtunnel.config.machine import Machine
 from windtunnel.config.outcome import StepProfile, StepSplit
 from windtunnel.config.resolved import Config
-from windtunnel.config.switches import HALF_DTYPES, HAS_JPEG_DECODERS, SWITCHES, Situation, best_amp, best_workers
+from windtunnel.config.switch_row import Situation
+from windtunnel.config.switches import HALF_DTYPES, HAS_JPEG_DECODERS, SWITCHES, best_amp, best_workers
 from windtunnel.measure.peaks import peak_flops
 from windtunnel.study.planning.plan import Variant
 from windtunnel.study.store.records import Bottleneck, Diagnosis
@@ -108,6 +109,7 @@ def _for_loading(situation: Situation, variant: Variant, possible: set[str], fro
 def _for_stepping(situation: Situation, variant: Variant, possible: set[str], from_table: Changes) -> Advice:
     train, data_parallel = situation.train, bool(situation.launch.data_parallel)
     amp = best_amp(situation.capability, variant.has_batch_norm and not train.fused_kernels)
+    unmeasured = possible - {key.removeprefix("train.") for key in variant.measured}
     larger_batch = f"train.batch_size={2 * train.batch_size}"
     return {
         "communication": {
@@ -126,8 +128,8 @@ def _for_stepping(situation: Situation, variant: Variant, possible: set[str], fr
             f"train.amp={amp}": amp != "off" and train.amp not in HALF_DTYPES,
             "train.channels_last=auto": not train.channels_last and not _is_as_auto("train.channels_last", variant),
             "train.activations=keep": train.activations == "recompute",
-            "train.fused_kernels=true": "fused_kernels" in possible and train.cuda_graph and variant.has_batch_norm,
-            "train.compile=true": "compile" in possible and not train.fused_kernels,
+            "train.fused_kernels=true": "fused_kernels" in unmeasured and train.cuda_graph and not train.compile,
+            "train.compile=true": "compile" in unmeasured and not train.fused_kernels,
             **from_table,
             larger_batch: situation.on_gpu,
         },

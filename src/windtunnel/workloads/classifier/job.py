@@ -13,8 +13,9 @@ from windtunnel.config.resolved import Config, Frozen, ModelConfig
 from windtunnel.launch.job import Backend, Checkpointing, Program
 from windtunnel.system.project import Project
 from windtunnel.system.secrets import variables_in
+from windtunnel.workloads.classifier import kernel_cache
 
-Task = Literal["train", "profile", "warm_up"]  # warm_up stops before the first timed step
+Task = Literal["train", "profile", "time", "warm_up"]  # time is for `auto`; warm_up stops before the first timed step
 # With CUDA's usual 8 work queues, nvJPEG's streams wait in line behind a whole step.
 FOR_GPU_DECODING = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 
@@ -75,8 +76,7 @@ def program_for(job: Job, project: Project) -> Program:
         environment=environment,
         secret_variables=tuple(variables_in(job.model.args)),
         compile_cache=caches / "compiled" if train.compile_cache == "warm" else None,
-        # Our own kernels are the same for every model, so they stay compiled, as a library's kernels do.
-        kernel_cache=caches / "kernels" if train.has_own_kernels else None,
+        kernel_cache=kernel_cache.folder(project) if train.has_own_kernels and train.compile_cache == "cold" else None,
         shared_files=_files_read_by(job),
         code_digest=f"{__name__}:{digest_on_this_node.__name__}",
         hang_seconds=job.hang_seconds,

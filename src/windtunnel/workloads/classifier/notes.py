@@ -14,6 +14,7 @@ from windtunnel.config.switches import SWITCHES
 from windtunnel.study.planning.plan import Variant
 from windtunnel.study.store.records import Trial
 from windtunnel.study.verdicts.summary import Note
+from windtunnel.workloads.classifier.auto.wording import describe
 
 
 def variant_notes(variant: Variant, reference: Variant, trials: Sequence[Trial]) -> list[Note]:
@@ -21,6 +22,8 @@ def variant_notes(variant: Variant, reference: Variant, trials: Sequence[Trial])
     notes = [note for observed in seen for note in _switch_notes(variant.config_as(Config), observed)]
     notes += _compile_notes(seen) + _skip_notes(trials) + _optimisation_notes(variant, reference)
     notes += _tta_notes(variant, trials)
+    if variant.choice is not None:
+        notes.append(Note(kind="chosen", text=describe(variant.choice)))
     return list(dict.fromkeys(notes))
 
 

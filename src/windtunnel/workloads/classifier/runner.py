@@ -1,4 +1,4 @@
-"""Launches the classifier's training processes for a trial, a warm-up or a profile.
+"""Launches the classifier's training processes for a trial, a warm-up, a profile or a measurement of `auto`'s.
 
 `job` is what those processes read, and `trial_record` turns a finished launch into a measurement.
 """
@@ -14,6 +14,7 @@ from windtunnel.study.store.records import Ending, Measurement, ProfileMeasureme
 from windtunnel.study.store.store import SAMPLES
 from windtunnel.study.workload import FallBack, InterruptedAtEnd, RunRequest
 from windtunnel.system.errors import WindtunnelError
+from windtunnel.workloads.classifier import kernel_cache
 from windtunnel.workloads.classifier.data.stored import Dataset
 from windtunnel.workloads.classifier.diagnosis import diagnose
 from windtunnel.workloads.classifier.job import Job, Task, program_for
@@ -25,7 +26,7 @@ _STORED_FILES = (LOG, WEIGHTS, TRACE)
 
 
 def train(request: RunRequest, dataset: Dataset) -> Measurement:
-    run = _launch("train", request, dataset)
+    run = launch("train", request, dataset)
     measurement = measurement_of(run, _config(request), request.step_downs, request.plan.machine.cores)
     (request.folder / SAMPLES).write_text("".join(sample.model_dump_json() + "\n" for sample in run.sensors.samples))
     if run.interrupted:
@@ -35,14 +36,14 @@ def train(request: RunRequest, dataset: Dataset) -> Measurement:
 
 def warm_up(request: RunRequest, dataset: Dataset) -> Ending:
     """Run every shape of step, the optimiser and an evaluation pass, as a trial does before its clock starts."""
-    failure = _launch("warm_up", request, dataset).failure
+    failure = launch("warm_up", request, dataset).failure
     if failure is None:
         return Ending(status="ok")
     return Ending(status=failure.status, error=failure.error)
 
 
 def profile(request: RunRequest, dataset: Dataset) -> ProfileMeasurement:
-    run, machine = _launch("profile", request, dataset), request.plan.machine
+    run, machine = launch("profile", request, dataset), request.plan.machine
     if run.failure is not None:
         return ProfileMeasurement(status=run.failure.status, error=run.failure.error)
     step = StepProfile.model_validate_json(run.outcome or "")
@@ -55,12 +56,14 @@ def profile(request: RunRequest, dataset: Dataset) -> ProfileMeasurement:
     )
 
 
-def _launch(task: Task, request: RunRequest, dataset: Dataset) -> monitor.Launch:
+def launch(task: Task, request: RunRequest, dataset: Dataset) -> monitor.Launch:
     """Run the ranks to their end, and leave only the files that are worth storing in the request's folder."""
     plan = request.plan
     program = program_for(_job(task, request, dataset), request.project)
     most_nodes = max(variant.launch.nodes for variant in plan.variants)
     followers = request.reservation.acquire(program, plan.params.launch, most_nodes)
+    if (train := _config(request).train).compile and train.compile_cache == "cold":
+        kernel_cache.remove_torch_compiles(request.project)
     run = monitor.launch(program, request.folder, request.project, request.on_event, followers)
     # A failed CUDA graph capture spoils its process, so all ranks must start again without the switch.
     step_down = run.failure.step_down if run.failure else None

@@ -21,7 +21,8 @@ from windtunnel.system.errors import BadInput
 from windtunnel.workloads.classifier.notes import variant_notes
 
 # What `auto` moves along with the batch or the number of GPUs.
-FOLLOWERS = ("optim.lr", "train.num_workers", "train.compile", "train.cuda_graph")
+SPEED_FOLLOWERS = ("train.compile", "train.cuda_graph", "train.fused_kernels", "train.cudnn_benchmark")
+FOLLOWERS = ("optim.lr", "train.num_workers", *SPEED_FOLLOWERS)
 LAUNCH = ("launch.processes", "launch.nodes", "launch.data_parallel")
 
 

@@ -1,7 +1,7 @@
 """The image classifier as a `Workload`: what the planner and the trial runner call.
 
-The work is done by `planning`, `downloads`, `runner` and `estimate`. This class remembers the models and data sets
-that one command has looked at, so that each is examined once however many variants share it.
+The work is done by `planning`, `downloads`, `auto`, `runner` and `estimate`. This class remembers the models and data
+sets that one command has looked at, so that each is examined once however many variants share it.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -12,11 +12,14 @@ from windtunnel.config.machine import Machine
 from windtunnel.config.metric import Metric
 from windtunnel.config.params import Params
 from windtunnel.config.resolved import CLASSIFIER, Config, DataSource
+from windtunnel.launch.reservation import Reservation
 from windtunnel.study.planning.plan import NotRun, Plan, Variant
+from windtunnel.study.running.trial_runner import TrialRunner
 from windtunnel.study.store.records import Ending, Measurement, ProfileMeasurement, Trial
 from windtunnel.study.workload import Estimate, RunRequest, VariantRequest, Workload
 from windtunnel.system.project import Project
 from windtunnel.workloads.classifier import downloads, runner
+from windtunnel.workloads.classifier.auto import choose
 from windtunnel.workloads.classifier.data.catalog import prepare
 from windtunnel.workloads.classifier.data.stored import Dataset
 from windtunnel.workloads.classifier.estimate import estimate_variants
@@ -33,6 +36,7 @@ class ClassifierWorkload(ClassifierVerdicts, Workload):
     def __init__(self) -> None:
         self._planner = VariantPlanner()
         self._datasets: dict[DataSource, Dataset] = {}
+        self._warmed_up: set[Config] = set()  # by the launches in which `auto` measured
 
     def metric(self, params: Params) -> Metric:
         return metric_of(params.verdict)
@@ -54,6 +58,13 @@ class ClassifierWorkload(ClassifierVerdicts, Workload):
     def download_for_cluster(self, plan: Plan, project: Project) -> None:
         downloads.fetch_for_cluster(plan, project)
 
+    def choose(self, plan: Plan, project: Project, reservation: Reservation) -> Plan:
+        trials = TrialRunner(plan, self, project, reservation)
+        return choose.choose(trials, lambda variant: self._dataset(variant, project), self._warmed_up)
+
+    def as_trained(self, plan: Plan, trials: Sequence[Trial]) -> Plan:
+        return choose.as_trained(plan, trials)
+
     def data_digest(self, variant: Variant, project: Project) -> str:
         return self._dataset(variant, project).info.digest
 
@@ -63,6 +74,8 @@ class ClassifierWorkload(ClassifierVerdicts, Workload):
     def warm_up_key(self, variant: Variant, plan: Plan, failing: bool) -> Hashable | None:
         """Without a warm-up, the first trial to read a kernel from disk or to fill a cache would look slower."""
         config = variant.config_as(Config)
+        if config in self._warmed_up:
+            return None
         if config.train.compile_cache == "warm":
             return config
         builds_kernels = config.train.has_own_kernels and plan.params.repeats != 1

@@ -30,6 +30,7 @@ def test_the_default_study_on_a_gpu(plan_for):
     assert classic == tutorial | {"amp": "bf16", "pin_memory": True}
     on = ("data_on_device", "channels_last", "fused_optimizer", "cuda_graph", "fused_kernels")
     assert tuned == tutorial | {"amp": "bf16", "num_workers": 0} | dict.fromkeys(on, True)
+    assert [bool(variant.measured) for variant in plan.variants] == [False, False, True]
     own = plan.variant("tuned")
     assert (own.config.data.name, own.config.model.name, own.config.optim.lr, own.steps) == (
         "cifar10",
@@ -62,13 +63,24 @@ def test_auto_never_picks_an_emulated_precision(plan_for, capability, amp):
     assert single(plan_for, *PLAIN, machine=make_machine(capability)).config.train.amp == amp
 
 
-def test_auto_compiles_only_long_runs_without_the_kernels_and_only_with_a_compiler(plan_for):
-    def compiles(*overrides, machine=H100):
-        return single(plan_for, *overrides, machine=machine).config.train.compile
-
-    assert [compiles(f"train.epochs={n}", "train.fused_kernels=false") for n in (10, 40, 300)] == [False, False, True]
-    assert not compiles("train.epochs=300")
-    assert not compiles("train.epochs=300", machine=make_machine((9, 0), can_compile=False))
+@pytest.mark.parametrize(
+    ("machine", "override", "measured"),
+    [
+        (H100, "train.epochs=300", {"cudnn_benchmark", "fused_kernels", "compile"}),
+        (H100, "train.fused_kernels=true", {"cudnn_benchmark", "compile"}),
+        (H100, "train.cuda_graph=false", {"cudnn_benchmark", "compile"}),
+        (H100, "train.cudnn_benchmark=false", {"fused_kernels", "compile"}),
+        (make_machine((9, 0), can_compile=False), "train.epochs=300", {"cudnn_benchmark"}),
+        (H100, "train.compile=false", set()),
+        (H100, "train.deterministic=true", set()),
+        (H100, "study=sprint94", set()),
+        (make_machine(), "train.epochs=300", set()),
+    ],
+)
+def test_planning_leaves_to_measurement_only_what_is_auto_and_can_work(plan_for, machine, override, measured):
+    variant = single(plan_for, override, machine=machine)
+    assert {key.removeprefix("train.") for key in variant.measured} == measured
+    assert not variant.config.train.compile
 
 
 @pytest.mark.parametrize(
@@ -82,8 +94,8 @@ def test_auto_compiles_only_long_runs_without_the_kernels_and_only_with_a_compil
         (H100, ["train.channels_last=false"], False, "bf16"),
         (H100, ["train.activations=recompute"], False, "bf16"),
         (H100, ["train.amp=tf32"], False, "tf32"),
-        (H100, PLAIN, False, "bf16"),
-        (H100, ["data.name=digits", f"model.name={MODELS}:own_norm"], False, "fp16"),
+        (H100, PLAIN, True, "bf16"),
+        (H100, ["data.name=digits", f"model.name={MODELS}:own_norm"], True, "bf16"),
     ],
 )
 def test_auto_fuses_where_the_kernels_gain_and_no_switch_moves_the_precision(plan_for, machine, overrides, fused, amp):
@@ -167,7 +179,6 @@ def test_seed_data_and_machine_are_in_the_key(plan_for):
         (make_machine(can_compile=False), ["train.compile=true"], "gcc"),
         (make_machine((6, 0)), ["train.compile=true"], "capability 7.0"),
         (make_machine((7, 5)), ["train.fused_kernels=true"], "capability 8.0"),
-        (H100, ["train.fused_kernels=true", "train.compile=true"], "kernels of its own"),
         (H100, ["train.fused_kernels=true", "train.channels_last=false"], "only that layout"),
         (H100, ["train.fused_kernels=true", "train.activations=offload"], "runs Python"),
         (H100, ["train.gpu_decode=true"], "data.stream"),
@@ -253,7 +264,9 @@ def test_the_ladder_climbs_from_tutorial_to_tuned_one_switch_a_rung(plan_for, ma
     assert [(v.name, v.config) for v in (ladder.variants[0], ladder.variants[-1])] == [
         (name, ends.variant(name).config) for name in ("tutorial", "tuned")
     ]
-    rungs = [v.config.train.model_dump() | v.config.launch.model_dump() for v in ladder.variants]
+    rungs = [
+        v.config.train.model_dump() | v.config.launch.model_dump() | {"measured": v.measured} for v in ladder.variants
+    ]
     for low, high in pairwise(rungs):
         changed = {key for key in low if low[key] != high[key]}
         takes_the_place = ({"data_on_device", "num_workers"}, {"compile", "fused_kernels"})
@@ -280,7 +293,7 @@ def test_the_command_that_applies_a_variant_includes_this_runs_overrides(plan_fo
 
 def test_the_ladder_says_which_rung_is_shown_as_tuned(plan_for):
     *_, idle, renamed = plan_for("study=ladder", "train.batch_size=256", machine=H100).notices
-    assert idle.endswith("left out: gpu_decode, compile, cudnn_benchmark, accumulation.")
+    assert idle.endswith("left out: gpu_decode, cudnn_benchmark, accumulation.")
     assert "is batch_size, so it is shown as tuned" in renamed
 
 

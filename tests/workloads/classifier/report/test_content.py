@@ -6,7 +6,8 @@ from report.samples import SAMPLES, results_of
 
 from windtunnel.config.metric import Metric
 from windtunnel.config.outcome import Kernel
-from windtunnel.config.switches import SWITCHES, Switch
+from windtunnel.config.switch_row import Switch
+from windtunnel.config.switches import SWITCHES
 from windtunnel.pipeline.report import describe
 from windtunnel.report.render.markdown import to_markdown
 from windtunnel.report.wording import change_range, speedup_range

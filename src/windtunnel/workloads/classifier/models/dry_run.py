@@ -43,7 +43,6 @@ def dry_run(model: nn.Module, classes: int, size: int, device: str) -> ModelFact
         layers=sum(any(True for _ in module.parameters(recurse=False)) for module in model.modules()),
         flops_per_image=flops // len(images) or None,
         has_batch_norm=any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()),
-        has_plain_batch_norm=any(type(module) is nn.BatchNorm2d for module in model.modules()),
         trains_on_one_sample=on_one_sample,
         takes_channels_last=takes_channels_last,
         files={},

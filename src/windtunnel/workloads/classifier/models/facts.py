@@ -38,7 +38,6 @@ class ModelFacts(CodeFacts):
     takes_channels_last: bool
     parameters: int | None = None
     has_colour_convolution: bool = True
-    has_plain_batch_norm: bool = False  # nn.BatchNorm2d itself: the fused kernels take no subclass
     notices: tuple[str, ...] = ()  # for the user, such as which part of a checkpoint is loaded
 
 

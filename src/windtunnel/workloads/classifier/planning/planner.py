@@ -16,7 +16,13 @@ from windtunnel.workloads.classifier.data.catalog import expected, prepare
 from windtunnel.workloads.classifier.data.cifar.facts import CIFARS
 from windtunnel.workloads.classifier.data.subset import subset_sizes
 from windtunnel.workloads.classifier.planning.checks import machine_refusals, notices, refusals
-from windtunnel.workloads.classifier.planning.resolve import Setting, resolve, resolve_launch, setting_for
+from windtunnel.workloads.classifier.planning.resolve import (
+    Setting,
+    measured_switches,
+    resolve,
+    resolve_launch,
+    setting_for,
+)
 from windtunnel.workloads.classifier.planning.same_as_auto import same_as_auto
 from windtunnel.workloads.classifier.planning.timing_only import stand_in_notices, with_stand_ins
 
@@ -42,6 +48,7 @@ class VariantPlanner:
             config=config,
             code_digest=setting.code_digest,
             notices=(*notices(params, config, setting), *facts.notices),
+            measured=measured_switches(params.train, config, setting),
             train_samples=setting.train_samples,
             steps=config.train.epochs * -(-setting.train_samples // config.effective_batch),
             has_batch_norm=facts.has_batch_norm,

@@ -1,7 +1,7 @@
 """Decides each `auto` from the machine, the model and the data. An explicit value is never swapped."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from windtunnel.config.fields import Auto
@@ -17,8 +17,8 @@ from windtunnel.config.resolved import (
     OptimizerName,
     functions_of,
 )
-from windtunnel.config.switches import Amp, Situation, TrainConfig, TrainParams, resolve_switches, without_auto
-from windtunnel.measure.peaks import peak_flops
+from windtunnel.config.switch_row import Situation
+from windtunnel.config.switches import SWITCHES, TrainConfig, TrainParams
 from windtunnel.system.project import Project
 from windtunnel.workloads.classifier.data.catalog import Shape, expected
 from windtunnel.workloads.classifier.data.resolve import resolve_data
@@ -29,9 +29,6 @@ from windtunnel.workloads.classifier.planning.code_digest import examine
 
 T = TypeVar("T")
 
-# Rough figures for whether compiling pays; docs/switches.md says where they come from.
-_SHARE_OF_PEAK, _UNLISTED_PEAK, _COMPILE_GAIN = 0.15, 100e12, 0.15
-_COMPILE_SECONDS, _COMPILE_SECONDS_PER_LAYER = 5.0, 0.35
 FEWEST_AUTO_STEPS = 1900  # that further GPUs must leave a run; docs/performance.md has the measurements
 
 
@@ -64,11 +61,9 @@ class Setting:
             self.machine,
             streamed=self.data.stream,
             has_batch_norm=self.facts.has_batch_norm,
-            has_plain_batch_norm=self.facts.has_plain_batch_norm,
             takes_channels_last=self.facts.takes_channels_last,
             stored_resolution=self.shape.size,
             data_share_of_gpu=self.data_share_of_gpu,
-            compile_pays=lambda amp: _compile_pays(train.epochs, amp, launch.ranks, self),
         )
 
 
@@ -96,7 +91,7 @@ def resolve(params: Params, setting: Setting) -> Config:
     if params.launch.processes == "auto" and params.train.batch_scope == "process":
         most = _most_ranks(params.train, setting.train_samples) // launch.nodes
         launch = launch.model_copy(update={"processes": max(1, min(launch.processes, most))})
-    train = resolve_switches(params.train, setting.situation(without_auto(params.train), launch))
+    train = _resolve_switches(params.train, setting.situation(_without_auto(params.train), launch))
     batch = train.batch_size * train.accumulation * (launch.ranks if train.batch_scope == "process" else 1)
     return Config(
         data=setting.data,
@@ -122,14 +117,37 @@ def resolve_launch(launch: LaunchParams, machine: Machine) -> LaunchConfig:
     )
 
 
-def _compile_pays(epochs: int, amp: Amp, processes: int, setting: Setting) -> bool:
-    """From arithmetic, not a timing, so that every trial of a variant gets the same answer."""
-    facts, machine = setting.facts, setting.machine
-    if facts.flops_per_image is None:
-        return False
-    rate = _SHARE_OF_PEAK * (peak_flops(machine.gpus[0].name, amp) or _UNLISTED_PEAK) * processes
-    seconds = epochs * setting.train_samples * facts.flops_per_image / rate
-    return _COMPILE_GAIN * seconds > _COMPILE_SECONDS + _COMPILE_SECONDS_PER_LAYER * facts.layers
+def _without_auto(params: TrainParams) -> TrainConfig:
+    """Return the parameters with every `auto` turned off, which is where `_resolve_switches` starts."""
+    off = {switch.name: switch.off for switch in SWITCHES if getattr(params, switch.name) == "auto"}
+    return TrainConfig.model_validate(params.model_dump() | off)
+
+
+def _resolve_switches(params: TrainParams, situation: Situation) -> TrainConfig:
+    """Decide each `auto` by its row. An explicit value is never changed."""
+    train = _without_auto(params)
+    for switch in SWITCHES:
+        so_far = replace(situation, train=train)
+        if switch.auto is not None and getattr(params, switch.name) == "auto" and not switch.blocked_by(so_far):
+            train = train.model_copy(update={switch.name: switch.auto(so_far)})
+    if not train.compile:  # or a change of the cache would rerun trials that ignore it
+        train = train.model_copy(update={"compile_cache": "cold"})
+    return train
+
+
+def measured_switches(params: TrainParams, config: Config, setting: Setting) -> tuple[str, ...]:
+    """Return the keys that `auto` will choose by measurement, before the trials.
+
+    Setting train.compile turns that off, so that a comparison of compiling changes nothing else. So does asking for
+    deterministic results, which must not depend on a clock.
+    """
+    situation = setting.situation(config.train, config.launch)
+    if params.compile != "auto" or params.deterministic or not situation.on_gpu:
+        return ()
+    automatic = (switch for switch in SWITCHES if getattr(params, switch.name) == "auto")
+    return tuple(
+        switch.key for switch in automatic if switch.is_measured(situation) and not switch.blocked_by(situation)
+    )
 
 
 def rate_factor(optimizer: OptimizerName, batch_factor: float) -> float:

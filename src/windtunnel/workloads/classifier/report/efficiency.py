@@ -8,6 +8,7 @@ from windtunnel.report.blocks import Block, Fold, Forest, Mark, Notes, Panel, Sp
 from windtunnel.report.wording import gathered, speedup_range
 from windtunnel.study.results.folder import Results
 from windtunnel.study.verdicts.summary import FixedBatch, Interval, Scaling
+from windtunnel.workloads.classifier.verdicts import SPEED_FOLLOWERS
 
 MANY = 8  # rows; a longer chart is folded
 FURTHEST = 1.5  # times the largest estimate: how far an axis follows an interval
@@ -38,7 +39,7 @@ def by_devices(results: Results) -> list[Block]:
 
 
 def _also_changed(row: Scaling) -> str | None:
-    switches = [key for key in row.also_changed if key in ("train.compile", "train.cuda_graph")]
+    switches = [key for key in row.also_changed if key in SPEED_FOLLOWERS]
     return f"auto also changed {n.listed(switches)}, which is part of its scaling." if switches else None
 
 

@@ -25,18 +25,18 @@ def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
     """Time and trace a few steps after the warm-up. The first rank keeps its trace."""
     shape, ranks = trainer.shapes[0], trainer.ranks
     real = endless_steps(trainer, trainer.feed)
-    guess = max(ranks.gather(_seconds_per_step(trainer, real, 3)))
+    guess = max(ranks.gather(seconds_per_step(trainer, real, 3)))
     count = max(3, min(MOST_TIMED_STEPS, round(TIMED_SECONDS / guess)))
-    _seconds_per_step(trainer, real, count // 4 + 1)  # uses up what the loader had fetched ahead
-    waited = _waited(trainer.feed)
-    step_seconds = _seconds_per_step(trainer, real, count)
-    waited = (_waited(trainer.feed) - waited) / count
+    seconds_per_step(trainer, real, count // 4 + 1)  # uses up what the loader had fetched ahead
+    waited = waited_for(trainer.feed)
+    step_seconds = seconds_per_step(trainer, real, count)
+    waited = (waited_for(trainer.feed) - waited) / count
     peak_gpu = trainer.peak_gpu_bytes()
     peak_cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     ceiling_seconds = _ceiling(trainer, count)
 
     traced = min(count, MOST_TRACED_STEPS)
-    trace = Trace(_trace(trainer, traced, trace_path), traced, ranks.on_gpu)
+    trace = Trace(trace_steps(trainer, traced, trace_path), traced, ranks.on_gpu)
     operator_cpu, operator_gpu = _operator_bytes(trainer)
     return StepProfile(
         steps=traced,
@@ -66,7 +66,7 @@ def endless_steps(trainer: Trainer, feed: Feed) -> Iterator[None]:
             yield
 
 
-def _seconds_per_step(trainer: Trainer, steps: Iterator[None], count: int) -> float:
+def seconds_per_step(trainer: Trainer, steps: Iterator[None], count: int) -> float:
     trainer.ranks.wait()
     began = time.perf_counter()
     for _ in range(count):
@@ -75,7 +75,7 @@ def _seconds_per_step(trainer: Trainer, steps: Iterator[None], count: int) -> fl
     return (time.perf_counter() - began) / count
 
 
-def _waited(feed: Feed) -> float:
+def waited_for(feed: Feed) -> float:
     return feed.waited if isinstance(feed, HostFeed) else 0.0
 
 
@@ -85,7 +85,7 @@ def _ceiling(trainer: Trainer, count: int) -> float:
     trainer.feed.start(trainer.order.rehearsal(shape))
     fixed = FixedFeed([trainer.feed.next(size) for size in shape.sizes])
     trainer.prepare(shape, fixed)
-    return _seconds_per_step(trainer, endless_steps(trainer, fixed), count)
+    return seconds_per_step(trainer, endless_steps(trainer, fixed), count)
 
 
 def _activities(trainer: Trainer) -> list[ProfilerActivity]:
@@ -100,7 +100,7 @@ def _operator_bytes(trainer: Trainer) -> tuple[int | None, int | None]:
     if trainer.graph is not None:  # a replay runs no operator
         return None, None
     steps = endless_steps(trainer, trainer.feed)
-    _seconds_per_step(trainer, steps, 1)
+    seconds_per_step(trainer, steps, 1)
     with profile(activities=_activities(trainer), profile_memory=True) as profiler:
         next(steps)
     operators = [row for row in profiler.key_averages() if not row.key.startswith("[")]  # not [memory], the rest
@@ -109,9 +109,9 @@ def _operator_bytes(trainer: Trainer) -> tuple[int | None, int | None]:
     return host, device or None  # a step on a GPU allocates, so 0 would mean that it went unseen
 
 
-def _trace(trainer: Trainer, count: int, path: Path) -> list[dict]:
+def trace_steps(trainer: Trainer, count: int, path: Path) -> list[dict]:
     steps = endless_steps(trainer, trainer.feed)
-    _seconds_per_step(trainer, steps, 1)  # starting the epoch is no part of a step
+    seconds_per_step(trainer, steps, 1)  # starting the epoch is no part of a step
     with profile(activities=_activities(trainer)) as profiler:
         if trainer.ranks.backend:
             trainer.ranks.wait()  # or waiting for another rank's profiler to start would count as communication

@@ -1,7 +1,7 @@
 """The program that torchrun starts for each rank, with the job's folder as its argument.
 
-It reads a `Job` from that folder, builds and warms up a `Trainer`, and then trains or profiles. It answers with typed
-records in the same folder: an `Event` for each piece of news, and an `Outcome`, a `StepProfile` or a `Failure`.
+It reads a `Job` from that folder, builds and warms up a `Trainer`, and then trains, profiles or times. It answers
+with typed records in the same folder: an `Event` for each piece of news, and the task's result or a `Failure`.
 """
 
 import faulthandler
@@ -10,12 +10,14 @@ import multiprocessing.util
 import os
 import signal
 import sys
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from windtunnel.config.choice import StepTiming
 from windtunnel.config.outcome import StepProfile
 from windtunnel.launch.faults import describe
 from windtunnel.launch.first_all_reduce import seconds_allowed
@@ -30,6 +32,7 @@ from windtunnel.workloads.classifier.training.checkpointer import Checkpointer, 
 from windtunnel.workloads.classifier.training.clock import Clock
 from windtunnel.workloads.classifier.training.loop import train
 from windtunnel.workloads.classifier.training.profiling import profile_steps
+from windtunnel.workloads.classifier.training.step_timing import time_steps
 from windtunnel.workloads.classifier.training.trainer import Trainer, gpus_of
 
 
@@ -50,15 +53,21 @@ def work(folder: Path) -> None:
     multiprocessing.util.get_temp_dir()  # or each loader worker would make its own, and leave it when it is killed
     trainer = Trainer(job, ranks)
     report(Event())
+    built = time.monotonic()
     trainer.warm_up()
     report(Event())
-    outcome: Outcome | StepProfile | None = None
+    outcome: Outcome | StepProfile | StepTiming | None = None
     if job.task == "train":
         with suppress(Stopped):
             checkpointer = Checkpointer(trainer, Clock(ranks, job.launched), report, job.checkpointing)
             outcome = train(trainer, checkpointer, folder / WEIGHTS, job.stop_after_epochs)
     elif job.task == "profile":
         outcome = profile_steps(trainer, folder / TRACE)
+    elif job.task == "time":
+        ranks.wait()
+        ready = time.monotonic()
+        report(Event(is_set_up=True))
+        outcome = time_steps(trainer, ready - job.launched, ready - built, folder / TRACE)
     if outcome is not None and ranks.rank == 0:
         write_atomically(folder / OUTCOME, outcome.model_dump_json())
     ranks.wait()

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from windtunnel.config.presets import PRESETS
 from windtunnel.config.resolved import Config
-from windtunnel.config.switches import PRESETS
 from windtunnel.study.tune.search import Changes, Probe, Search
 
 # A larger batch puts accuracy at risk, so it must gain more than a switch.
