@@ -71,7 +71,7 @@ train:
   cudnn_benchmark: auto   # cuDNN autotuning (torch.backends.cudnn.benchmark)
   fused_optimizer: auto   # update the weights with one kernel (fused=True)
   fused_kernels: auto     # use Windtunnel's Triton kernels for BatchNorm, activations and augmentation
-  compile: auto           # use torch.compile
+  compile: auto           # use torch.compile; on a GPU, auto measures whether it, the kernels and autotuning pay
   compile_cache: cold     # cold compiles anew in every trial; warm starts with a filled cache
   cuda_graph: auto        # replay the whole training step as a CUDA graph
   activations: keep       # keep, recompute (gradient checkpointing) or offload (to CPU memory)

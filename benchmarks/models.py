@@ -1,6 +1,6 @@
 """Any torchvision or timm models: Windtunnel's rate, GPU memory and cold set-up, against stock PyTorch's ceiling.
 
-    python benchmarks/models.py                       # the twelve models of docs/performance.md
+    python benchmarks/models.py                       # twelve common models
     python benchmarks/models.py swin_t:64 timm/regnety_016 resnet18:512:32 --also train.compile=true
 
 A model is NAME, NAME:BATCH or NAME:BATCH:PIXELS, by default with 128 images of 224 px. Its run is planned for 20 epochs

@@ -22,6 +22,7 @@ variants:
     train.gpu_decode: ${train.gpu_decode}
   fused_kernels:
     train.fused_kernels: ${train.fused_kernels}
+  # From here on, `auto` measures whether the switches pay.
   compile:
     train.compile: ${train.compile}
   cudnn_benchmark:

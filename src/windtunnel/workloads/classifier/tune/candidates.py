@@ -41,7 +41,10 @@ def try_candidates(search: Search[ClassifierProbe], samples: int, lr_factor: flo
     while samples / (2 * search.best.trained.effective_batch) >= FEWEST_STEPS:
         if not search.improve(_doubled(search.best.trained, lr_factor), LEAST_BATCH_GAIN):
             break
-    search.improve({"train.compile": not search.best.trained.train.compile, "train.fused_kernels": "auto"})
+    train = search.best.trained.train
+    if train.fused_kernels and not train.compile:
+        search.improve({"train.compile": True, "train.fused_kernels": True})
+    search.improve({"train.compile": not train.compile, "train.fused_kernels": "auto"})
 
 
 def _alternatives(search: Search[ClassifierProbe]) -> Iterator[Changes]:
