@@ -5,11 +5,9 @@ Run as a program, this module is torchrun. It also keeps a single node's rendezv
 
 import ctypes
 import gc
-import importlib
 import os
 import socket
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -28,16 +26,7 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
-def load_libraries(device_type: str) -> None:
-    """Import torch._dynamo, which every optimiser needs, while another thread starts CUDA on this rank's GPU."""
-    driver = threading.Thread(target=_start_driver if device_type == "cuda" else None)
-    driver.start()
-    with importing():
-        importlib.import_module("torch._dynamo")
-    driver.join()
-
-
-def _start_driver() -> None:
+def start_driver() -> None:
     """Create the CUDA context through ctypes, which releases the GIL. PyTorch reuses it, and reports any error."""
     with suppress(OSError):
         cuda, count, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()

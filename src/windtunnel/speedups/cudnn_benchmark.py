@@ -19,3 +19,15 @@ def without_autotuning() -> Iterator[None]:
         yield
     finally:
         set_autotuning(before)
+
+
+@contextmanager
+def before_autotuning() -> Iterator[None]:
+    """Skip the search, and leave it open for these shapes: PyTorch caches deterministic picks apart from the others."""
+    before = torch.backends.cudnn.deterministic
+    torch.backends.cudnn.deterministic = before or torch.backends.cudnn.benchmark
+    try:
+        with without_autotuning():
+            yield
+    finally:
+        torch.backends.cudnn.deterministic = before

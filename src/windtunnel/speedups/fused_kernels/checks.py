@@ -4,8 +4,8 @@ torch.fx can misread a model's Python, and a kernel can be miscompiled on a GPU 
 """
 
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ from windtunnel.speedups.comparison import (
     relative_error,
     same_random_numbers,
 )
+from windtunnel.speedups.cudnn_benchmark import before_autotuning, without_autotuning
+from windtunnel.speedups.cudnn_plans import depthwise_without_cudnn
 from windtunnel.speedups.errors import CannotUse
 from windtunnel.speedups.fused_kernels.state import Watch
 from windtunnel.speedups.fused_kernels.switch import KEY, Fusion, Mode
@@ -41,7 +43,7 @@ class FusionCheck:
 
         A trace holds Python's values as constants, and can't see what isinstance() decides.
         """
-        with self._fusion.running("plain"):
+        with self._without_kernels("plain"):
             plain, _ = self._run(forward)
             self._start = ModelState(self._fusion.model).with_values_of(self._start)
             self._run(forward)
@@ -50,10 +52,19 @@ class FusionCheck:
         if changed := self._start.first_change():
             raise CannotUse(KEY, f"running it changes {changed}, which torch.fx would freeze")
         self._start.restore()
-        with self._fusion.running("references"):
+        with self._without_kernels("references"):
             traced, _ = self._run(forward)
         if not torch.allclose(plain, traced, rtol=1e-3, atol=0, equal_nan=True):
             raise CannotUse(KEY, "its forward pass gives other logits once torch.fx has traced it")
+
+    def run_kernels(self, forward: Forward, training: bool = True) -> None:
+        """Run the kernels' half of `check_kernels`, for a dry run."""
+        try:
+            with nullcontext() if training else self._evaluating():
+                self._run(forward)
+        finally:
+            self._fusion.finish_backward()
+            self._fusion.model.zero_grad()
 
     def check_kernels(self, forward: Forward, training: bool = True) -> None:
         """Compare each fused layer's output, the loss, every gradient and BatchNorm's statistics with PyTorch's.
@@ -76,16 +87,24 @@ class FusionCheck:
                 raise kernels_disagree(f"the output of model.{name} is off by {error:.0%}")
             expected.data.copy_(actual)
 
-        def result(mode: Mode, watch: Watch) -> StepResult:
+        def result(mode: AbstractContextManager[None]) -> StepResult:
             self._start.restore()
-            with nullcontext() if training else self._evaluating(), self._fusion.running(mode, watch):
+            with nullcontext() if training else self._evaluating(), mode:
                 _, loss = self._run(forward)
             return StepResult.of(self._fusion.model, [loss])
 
-        difference = first_difference(result("kernels", record), result("references", compare), ALLOWED)
+        actual = result(self._fusion.running("kernels", record))
+        difference = first_difference(actual, result(self._without_kernels("references", compare)), ALLOWED)
         self._fusion.model.zero_grad()
         if difference:
             raise kernels_disagree(difference)
+
+    @contextmanager
+    def _without_kernels(self, mode: Mode, watch: Watch | None = None) -> Iterator[None]:
+        """Spare cuDNN its slow preparations for convolutions that the training may never give it."""
+        tuning = before_autotuning() if watch is None else without_autotuning()  # the kernels' pass has not run, or has
+        with self._fusion.running(mode, watch), tuning, depthwise_without_cudnn(self._fusion.model):
+            yield
 
     def _run(self, forward: Forward) -> tuple[Tensor, float]:
         self._fusion.model.zero_grad()

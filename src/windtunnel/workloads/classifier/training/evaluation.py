@@ -79,7 +79,7 @@ class Evaluation:
         batch = self._first_batch()
         with evaluating(self.objective):
             self.objective.detect_probabilities(batch.images, mixed=False)  # which also warms up the last evaluation
-            with watching_dtypes(self.objective) as seen:
+            with watching_dtypes(self.objective) as seen, self.objective.without_kernels():
                 self._metrics(*self.objective.eager(*batch), batch.labels)
             if self.objective.fusion is not None:
                 self.objective.fusion.trace_evaluation_again()

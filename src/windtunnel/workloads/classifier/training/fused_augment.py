@@ -1,10 +1,13 @@
 """Puts the augmentation kernel behind a feed whose images lie on the device."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from windtunnel.speedups.fused_kernels.checks import kernels_disagree
 from windtunnel.speedups.kernels import augment
+from windtunnel.speedups.kernels.compilation import compiling_instead_of_launching
 from windtunnel.workloads.classifier.data.loading.augment import Batch, BatchMaker
 from windtunnel.workloads.classifier.data.loading.feeds import DeviceFeed, Feed
 from windtunnel.workloads.classifier.data.loading.order import (
@@ -19,17 +22,24 @@ from windtunnel.workloads.classifier.data.loading.order import (
 )
 
 
-def fuse_feed(feed: Feed, passes: Passes) -> None:
-    """Make the feed use the kernel, after comparing it with PyTorch on the first of `passes`.
+def fuse_feeds(feeds: dict[Feed, Passes], threads: int) -> None:
+    """Make each feed use the kernel, after comparing it with PyTorch on the first of its passes.
 
     The kernel does not resample, so a feed with RandomResizedCrop stays as it is. So does a `LookaheadFeed`.
     """
-    if not (isinstance(feed, DeviceFeed) and isinstance(plain := feed.make, BatchMaker)) or plain.crop:
-        return
-    rows = torch.from_numpy(passes.rows[: passes.sizes[0]]).to(plain.device)
-    if not torch.allclose(fused_batch(plain, rows).images, plain(rows).images, rtol=1e-4, atol=1e-4):
-        raise kernels_disagree("the augmented images differ")
-    feed.make = lambda rows: fused_batch(plain, rows)
+    fusable = [
+        (feed, feed.make, torch.from_numpy(passes.rows[: passes.sizes[0]]).to(feed.make.device))
+        for feed, passes in feeds.items()
+        if isinstance(feed, DeviceFeed) and isinstance(feed.make, BatchMaker) and not feed.make.crop
+    ]
+    with compiling_instead_of_launching(threads):
+        for _, plain, rows in fusable:
+            if rows.is_cuda:
+                fused_batch(plain, rows)
+    for feed, plain, rows in fusable:
+        if not torch.allclose(fused_batch(plain, rows).images, plain(rows).images, rtol=1e-4, atol=1e-4):
+            raise kernels_disagree("the augmented images differ")
+        feed.make = partial(fused_batch, plain)
 
 
 def fused_batch(plain: BatchMaker, rows: Tensor) -> Batch:

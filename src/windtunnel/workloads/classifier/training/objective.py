@@ -10,6 +10,7 @@ from torch.nn import functional
 from windtunnel.config.resolved import Config
 from windtunnel.speedups.activations import ActivationOffload, GradientCheckpointing
 from windtunnel.speedups.compile import compile_for_fixed_shapes
+from windtunnel.speedups.cudnn_plans import depthwise_without_cudnn
 from windtunnel.speedups.data_parallel import data_parallel
 from windtunnel.speedups.precision import HALF_DTYPES, autocast
 from windtunnel.workloads.classifier.data.loading.augment import IGNORED
@@ -74,16 +75,20 @@ class Objective(nn.Module):
     def logits(self, images: Tensor, mixed: bool, side: int | None = None) -> Tensor:
         """Return the logits. Where the model gives probabilities, their logarithms serve as logits."""
         images = resized(images, side or self.image_size)
-        kernels = self.fusion.applied() if self.fusion and mixed else nullcontext()
+        kernels = self.fusion.applied() if self.fusion and mixed else self.without_kernels()
         with autocast(images.device, self.half_dtype, mixed), kernels:
             outputs = self._outputs(images)
         return log_probabilities(outputs) if self.gives_probabilities[self.training] else outputs
 
     def detect_probabilities(self, like: Tensor, mixed: bool = True) -> None:
         """Find out whether the model ends in a softmax, by running it. The warm-up calls this once in each mode."""
-        with autocast(like.device, self.half_dtype, mixed), self.offloading():
+        with autocast(like.device, self.half_dtype, mixed), self.offloading(), self.without_kernels():
             found = gives_probabilities(self._outputs, resized(like, self.image_size))
         self.gives_probabilities[self.training] = found
+
+    def without_kernels(self) -> AbstractContextManager[object]:
+        """The context for the few passes that a run with the fused kernels makes through PyTorch's own layers."""
+        return depthwise_without_cudnn(self.model) if self.fusion else nullcontext()
 
     def finish_backward(self) -> None:
         if self.fusion is not None:

@@ -8,25 +8,24 @@ import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from windtunnel.config.resolved import LaunchConfig, ModelConfig
 from windtunnel.config.switches import SwitchEvidence
 from windtunnel.launch.ranks import Ranks
+from windtunnel.measure.probe import usable_cores
 from windtunnel.speedups.channels_last import is_channels_last, to_channels_last
 from windtunnel.speedups.compile import Compilation, compilation_so_far
-from windtunnel.speedups.cudnn_benchmark import set_autotuning, without_autotuning
+from windtunnel.speedups.cudnn_benchmark import before_autotuning, set_autotuning, without_autotuning
 from windtunnel.speedups.errors import attribute_errors_to
 from windtunnel.speedups.model_state.saving import copy_outside_state_dict
 from windtunnel.speedups.model_state.search import with_functions
 from windtunnel.speedups.model_state.state import ModelState
-from windtunnel.speedups.muon import Muon
 from windtunnel.speedups.precision import set_tf32
 from windtunnel.system.errors import WindtunnelError
 from windtunnel.workloads.classifier.data.loading.augment import Batch
@@ -60,6 +59,7 @@ class Trainer:
         if train.deterministic:
             torch.use_deterministic_algorithms(True)
         self.gpus = gpus_of(self.config.launch, ranks)
+        self.threads = max(1, usable_cores() // self.config.launch.processes)  # for compiling
         _seed_everything(self.seed, 0)  # a user's file may draw random numbers when it is loaded
         files, names = UserFiles(job.model.name), self.config.functions | job.functions
         functions = {key: files.load_for_batches(key, name, ranks.device) for key, name in names.items()}
@@ -73,10 +73,10 @@ class Trainer:
         self.passes_in = lru_cache(maxsize=1)(self.order.epoch)
         if train.fused_kernels and train.channels_last:
             with _suspecting("train.fused_kernels"):
-                from windtunnel.workloads.classifier.training.fused_augment import fuse_feed
+                from windtunnel.workloads.classifier.training.fused_augment import fuse_feeds
 
-                fuse_feed(data.feed, self.order.rehearsal(self.shapes[0]))
-                fuse_feed(data.evaluation_feed, data.evaluation_passes)
+                first = self.order.rehearsal(self.shapes[0])
+                fuse_feeds({data.feed: first, data.evaluation_feed: data.evaluation_passes}, self.threads)
 
         self.model = self._build_model(job.model, files)
         optim, classes = self.config.optim, len(self.info.classes)
@@ -112,12 +112,14 @@ class Trainer:
         """Autotune, compile and capture, and then undo all that this did to the training's state."""
         early = (shape for epoch, _ in enumerate(self.config.data.early_sizes, 1) for shape in self.shapes_in(epoch))
         shapes = list(dict.fromkeys([*self.shapes, *early]))
-        with self._on_capture_stream():
-            self.objective.detect_probabilities(self._one_batch(self.shapes[0].sizes[0]).images)
+        with self._on_capture_stream(), before_autotuning() if self.objective.fusion else nullcontext():
+            self.objective.detect_probabilities(self.one_batch(self.shapes[0].sizes[0]).images)
         self.initial_state.restore()
         if self.config.train.fused_kernels:
             with self._on_capture_stream(), _suspecting("train.fused_kernels"):
-                self._check_fusion(shapes)
+                from windtunnel.workloads.classifier.training.fusion_warm_up import warm_up_fusion
+
+                warm_up_fusion(self, shapes)
         if self.ranks.backend and self.graph is None:
             self.step.objective = self._wrap_in_ddp()
         for shape in shapes:
@@ -164,6 +166,10 @@ class Trainer:
             self._warm_up_step(self.step, shape, feed)  # DDP rebuilds its buckets in the second step
             if self.graph is not None:
                 self.graph.capture(shape, feed, self.order.rehearsal(shape))
+
+    def one_batch(self, size: int) -> Batch:
+        self.feed.start(self.order.rehearsal(StepShape((size,), size)))
+        return self.feed.next(size)
 
     def switch_evidence(self) -> SwitchEvidence:
         """Prove that the switches acted. All of it is read back from PyTorch and the counters, not from the config."""
@@ -213,36 +219,11 @@ class Trainer:
     def _wrap_in_ddp(self) -> nn.Module:
         """Wrap the objective. `find_unused_parameters` slows every step, so it is on only if a pass leaves some."""
         with self.objective.offloading():
-            loss, _ = self.objective.eager(*self._one_batch(self.shapes[0].sizes[0]))
+            loss, _ = self.objective.eager(*self.one_batch(self.shapes[0].sizes[0]))
         loss.backward()
         unused = any(self.ranks.gather(any(weight.grad is None for weight in self.update.weights)))
         self.update.optimizer.zero_grad()
         return DistributedDataParallel(self.objective, find_unused_parameters=unused)
-
-    def _check_fusion(self, shapes: list[StepShape]) -> None:
-        """Compare the fused kernels with PyTorch at each batch size and resolution: Triton recompiles for some."""
-        from windtunnel.speedups.fused_kernels.checks import FusionCheck, check_muon
-
-        def forward(batch: Batch, side: int | None) -> tuple[torch.Tensor, torch.Tensor]:
-            logits = self.objective.logits(batch.images.clone(), mixed=True, side=side)
-            smoothing = self.config.optim.label_smoothing
-            return logits, functional.cross_entropy(logits.float(), batch.labels, label_smoothing=smoothing)
-
-        assert self.objective.fusion is not None
-        check = FusionCheck(self.objective.fusion, partial(evaluating, self.objective), self.initial_state)
-        usual = partial(forward, self._one_batch(self.shapes[0].sizes[0]), None)
-        check.check_tracing(usual)
-        for size, side in dict.fromkeys((size, shape.side) for shape in shapes for size in shape.sizes):
-            tuning = nullcontext() if size == self.shapes[0].sizes[0] else without_autotuning()
-            with tuning, _suspecting("data.early_sizes" if side else None):
-                check.check_kernels(partial(forward, self._one_batch(size), side))
-        check.check_kernels(usual, training=False)
-        if isinstance(self.update.optimizer, Muon):
-            check_muon(self.update.optimizer)
-
-    def _one_batch(self, size: int) -> Batch:
-        self.feed.start(self.order.rehearsal(StepShape((size,), size)))
-        return self.feed.next(size)
 
     def _clear_counts(self) -> None:
         self.step.clear_totals()

@@ -21,7 +21,6 @@ from windtunnel.launch.faults import describe
 from windtunnel.launch.first_all_reduce import seconds_allowed
 from windtunnel.launch.job import EVENTS, JOB, OUTCOME, TRACE, WEIGHTS, Event
 from windtunnel.launch.ranks import Ranks
-from windtunnel.launch.start import load_libraries
 from windtunnel.system.environment import die_with_parent
 from windtunnel.system.files import write_atomically
 from windtunnel.system.redaction import hide_in_output
@@ -29,6 +28,7 @@ from windtunnel.workloads.classifier.job import Job, Outcome
 from windtunnel.workloads.classifier.training.checkpointer import Checkpointer, Stopped
 from windtunnel.workloads.classifier.training.clock import Clock
 from windtunnel.workloads.classifier.training.loop import train
+from windtunnel.workloads.classifier.training.preloading import load_libraries
 from windtunnel.workloads.classifier.training.profiling import profile_steps
 from windtunnel.workloads.classifier.training.trainer import Trainer, gpus_of
 
@@ -36,7 +36,7 @@ from windtunnel.workloads.classifier.training.trainer import Trainer, gpus_of
 def work(folder: Path) -> None:
     job = Job.model_validate_json((folder / JOB).read_bytes())
     hide_in_output()
-    load_libraries(job.config.launch.device)
+    load_libraries(job.config)
     ranks = Ranks.join(job.config.launch.device, job.backend, seconds_allowed(job.hang_seconds))
 
     def report(event: Event) -> None:
