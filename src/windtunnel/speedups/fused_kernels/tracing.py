@@ -25,6 +25,10 @@ def unhooked(module: nn.Module) -> bool:
     )
 
 
+def runs_own_forward(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), FusedForward | None)
+
+
 def traced(module: nn.Module, arguments: Arguments = ONE_TENSOR) -> fx.GraphModule | None:
     """Trace this module, or return None if its Python code does more than a graph can. The graph takes only tensors.
 
@@ -32,10 +36,16 @@ def traced(module: nn.Module, arguments: Arguments = ONE_TENSOR) -> fx.GraphModu
     whose own code made it.
     """
     closed: set[type] = set()  # the classes that could not be unfolded
+    # nn.TransformerEncoderLayer would look at its input to choose a path that only plain inference can take.
+    fast_path = torch.backends.mha.get_fastpath_enabled() and not (module.training or torch.is_autocast_enabled())
     while True:
         tracer, drawn = _Tracer(module, arguments, closed), random_state()
         try:
-            with warnings.catch_warnings(action="ignore"), patch.object(torch.autograd.Function, "apply", _refuse):
+            with (
+                warnings.catch_warnings(action="ignore"),
+                patch.object(torch.autograd.Function, "apply", _refuse),
+                patch.object(torch.backends.mha, "_is_fastpath_enabled", fast_path),
+            ):
                 return fx.GraphModule(module, tracer.trace(_detached(module)))
         except Exception:  # such as a branch on a tensor
             set_random_state(drawn)
@@ -47,12 +57,11 @@ def traced(module: nn.Module, arguments: Arguments = ONE_TENSOR) -> fx.GraphModu
 def _unfolds(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
     """Whether a child's pass becomes part of its parent's graph, where a pattern can see across the two.
 
-    That is so for an nn.Sequential, a subclass of BatchNorm2d, a layer that takes a list, and a layer without children
-    from outside PyTorch, which usually wraps a function.
+    That is so for an nn.Sequential, a subclass of BatchNorm2d, a layer that takes a list, a part of a transformer, and
+    a layer without children from outside PyTorch, which usually wraps a function.
     """
     forward = type(module).forward
-    own = vars(module).get("forward")
-    if not unhooked(module) or not (own is None or isinstance(own, FusedForward)):
+    if not unhooked(module) or not runs_own_forward(module):
         return False
     if not isinstance(forward, FunctionType) or type(module).__call__ is not nn.Module.__call__:
         return False
@@ -61,7 +70,16 @@ def _unfolds(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
     if forward.__module__.startswith("torch."):
         return False
     asks_for_types = {"isinstance", "is_tensor", "type"} & set(forward.__code__.co_names)  # a traced value is no Tensor
-    return any(isinstance(given, list) for given in arguments) or not (module._modules or asks_for_types)
+    if any(isinstance(given, list) for given in arguments):
+        return True
+    return not asks_for_types and (not module._modules or _is_part_of_transformer(module))
+
+
+def _is_part_of_transformer(module: nn.Module) -> bool:
+    def holds(*kinds: type) -> bool:
+        return any(isinstance(part, kinds) for part in module.modules())
+
+    return holds(nn.Linear, nn.LayerNorm) and not holds(nn.BatchNorm2d) and module._compiled_call_impl is None
 
 
 def _refuse(*_: Any, **__: Any) -> None:
@@ -86,7 +104,9 @@ def _marked(value: Any) -> Any:
 
 def _modes() -> tuple[Any, ...]:
     casting = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
-    return torch.is_grad_enabled(), casting
+    cuda, saving = torch.backends.cuda, torch._C._autograd._top_saved_tensors_default_hooks(False)
+    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    return torch.is_grad_enabled(), casting, attention, saving
 
 
 def _in_place(operation: Any) -> Any:
@@ -147,5 +167,5 @@ class _Tracer(fx.Tracer):
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         if _modes() != self._modes:
-            raise fx.proxy.TraceError("a graph would lose `with torch.no_grad()` or `with torch.autocast()`")
+            raise fx.proxy.TraceError("a graph would lose no_grad(), autocast(), sdpa_kernel() or checkpoint()")
         return _Value(node, self)

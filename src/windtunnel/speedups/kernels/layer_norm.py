@@ -45,9 +45,7 @@ def takes(features: Any, *vectors: Tensor | None) -> bool:
     return all(operands.is_vector(vector, features.shape[-1], features) for vector in vectors)
 
 
-def fused(
-    residual: Tensor, branch: Branch | None, norm: Norm | None, dtype: torch.dtype | None
-) -> tuple[Tensor, Any]:
+def fused(residual: Tensor, branch: Branch | None, norm: Norm | None, dtype: torch.dtype | None) -> tuple[Tensor, Any]:
     """Return the stream, and in `dtype` its LayerNorm. Without a `norm` that is a plain cast, or None without `dtype`.
 
     Without a `branch` the stream is an alias of `residual`. Give it to the next addition, whose gradient then reaches

@@ -1,7 +1,7 @@
 """Linear, activation, Linear under autocast.
 
-The hidden layer is the widest tensor of a transformer. Its bias, its activation and the bias's gradient take one pass in
-each direction, or none where they are the epilogue of a matrix product.
+The hidden layer is the widest tensor of a transformer. Its bias, its activation and the bias's gradient take one pass
+in each direction, or none where they are the epilogue of a matrix product.
 """
 
 from typing import Any
@@ -87,7 +87,13 @@ def _hidden_gradient(
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, features: Tensor, first: Tensor, bias: Tensor | None, second: Tensor, second_bias: Tensor | None, activation: Activation
+        context: Any,
+        features: Tensor,
+        first: Tensor,
+        bias: Tensor | None,
+        second: Tensor,
+        second_bias: Tensor | None,
+        activation: Activation,
     ) -> Tensor:
         first, second = (linear.as_rows(weight, features.dtype) for weight in (first, second))
         product, hidden = _hidden(features, first, bias, activation)

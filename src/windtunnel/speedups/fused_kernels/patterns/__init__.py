@@ -9,19 +9,31 @@ from torch import fx, nn
 
 from windtunnel.speedups.fused_kernels.editor import Editor
 from windtunnel.speedups.fused_kernels.patterns import (
+    attention,
     batch_norm,
     conv_pool,
     convolution,
     identity,
+    linear,
+    mlp,
     norm_subclass,
+    patch_embedding,
+    residual,
     rgb_conv,
     second_consumer,
+    transformer,
 )
 from windtunnel.speedups.fused_kernels.state import FusionState
 
 # In the order in which they are applied: each sees the modules that those before it have put in the graph.
 PATTERNS = (
     identity,
+    transformer,
+    attention,
+    mlp,
+    linear,
+    residual,
+    patch_embedding,
     norm_subclass,
     batch_norm,
     rgb_conv,

@@ -15,7 +15,7 @@ from windtunnel.speedups.fused_kernels.editor import Editor
 from windtunnel.speedups.fused_kernels.nodes import is_call
 from windtunnel.speedups.fused_kernels.patterns.linear import Projection
 from windtunnel.speedups.fused_kernels.state import FusionState
-from windtunnel.speedups.fused_kernels.tracing import unhooked
+from windtunnel.speedups.fused_kernels.tracing import runs_own_forward, unhooked
 from windtunnel.speedups.kernels import linear
 
 LAYERS = (nn.MultiheadAttention,)
@@ -64,7 +64,6 @@ def rewrite(editor: Editor) -> None:
 
 
 def _is_ordinary(layer: Any) -> bool:
-    """Its `forward` may be the stand-in of `Fusion.applied`, as it has a Linear for a child."""
     if type(layer) is not nn.MultiheadAttention or not unhooked(layer) or not runs_own_forward(layer):
         return False
     return layer.in_proj_weight is not None and layer.bias_k is None and not layer.add_zero_attn

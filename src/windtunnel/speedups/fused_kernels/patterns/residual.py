@@ -57,10 +57,14 @@ def rewrite(editor: Editor) -> None:
     if not layer_norms(editor.graph):
         return
     for node in list(editor.graph.nodes):
-        if is_call(node, operator.add, operator.iadd, torch.add) and len(node.all_input_nodes) == len(node.args) == 2:
+        if is_call(node, operator.add, operator.iadd, torch.add) and _has_two_operands(node):
             _fuse_addition(editor, node)
     for node in layer_norms(editor.graph):
         _fuse_norm(editor, node)
+
+
+def _has_two_operands(node: fx.Node) -> bool:
+    return len(node.args) == 2 and list(node.args) == node.all_input_nodes and not node.kwargs
 
 
 def _fuse_addition(editor: Editor, adding: Any) -> None:
@@ -69,7 +73,7 @@ def _fuse_addition(editor: Editor, adding: Any) -> None:
     branch, norming = _branch(operand, adding), _norm_after(adding)
     alone = set(branch.source.users) <= {*branch.run, adding}
     projection = editor.layer(branch.source, *_PROJECTIONS) if alone else None
-    if adding.kwargs or not (projection or branch.scale or branch.drop or norming):
+    if not (projection or branch.scale or branch.drop or norming):
         return
     if adding.target is operator.iadd and not (projection or branch.scale):  # it would change a tensor of the caller's
         return
@@ -131,7 +135,7 @@ def _branch(operand: fx.Node, adding: fx.Node) -> _Branch:
             step, longer = "drop", branch._replace(source=node.args[0], drop=owner)
         elif permutes(node, TO_CHANNELS_FIRST):
             step, longer = "permute", branch._replace(source=node.args[0])
-        elif is_call(node, operator.mul, torch.mul, "mul") and len(node.all_input_nodes) == len(node.args) == 2:
+        elif is_call(node, operator.mul, torch.mul, "mul") and _has_two_operands(node):
             source, scale = sorted(node.args, key=lambda given: bool(given.meta.get(FROM_PARAMETER)))
             if scale.meta.get(FROM_PARAMETER):
                 step, longer = "scale", branch._replace(source=source, scale=scale)

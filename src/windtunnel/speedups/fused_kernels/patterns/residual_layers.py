@@ -108,7 +108,7 @@ class Addition:
 
 
 class ResidualLayer(nn.Module):
-    """Returns the sum, and what its first reader wants of it: its LayerNorm, or with `casts` its half-precision copy."""
+    """Returns the sum, and what its first reader needs: its LayerNorm, or with `casts` its half-precision copy."""
 
     def __init__(
         self, layer: nn.Module, addition: Addition, norm: LayerNormLayer | None, casts: bool, state: FusionState
@@ -120,7 +120,9 @@ class ResidualLayer(nn.Module):
         values, bias = branch if isinstance(branch, Unbiased) else (branch, None)
         rows = self.addition.as_rows(values, scale, residual) if self.state.kernels else None
         if rows is None:
-            stream = self.addition.reference(branch.added() if isinstance(branch, Unbiased) else branch, scale, residual)
+            stream = self.addition.reference(
+                branch.added() if isinstance(branch, Unbiased) else branch, scale, residual
+            )
             return self._with_norm(stream, given)
         (values, scale, residual), (noise_dtype, dtype) = rows, self.addition.dtypes(values, residual)
         added = layer_norm.Branch(values, bias, scale, self._noise(values, noise_dtype), dtype)
