@@ -36,9 +36,8 @@ def fused(
 
 def _in_epilogue(narrow: Tensor, width: int) -> bool:
     """Return whether to use our product. It needs Hopper's copy engine, whose rows start at multiples of 16 bytes."""
-    on_hopper = not narrow.is_cuda or torch.cuda.get_device_capability(narrow.device)[0] == 9
     aligned = narrow.shape[1] % 8 == width % 8 == narrow.data_ptr() % 16 == 0
-    return on_hopper and aligned and narrow.shape[1] <= _MOST_INPUTS
+    return tiles.on_hopper(narrow) and aligned and narrow.shape[1] <= _MOST_INPUTS
 
 
 def _tiled(matrix: Tensor, *sides: str) -> TensorDescriptor:

@@ -11,8 +11,10 @@ from windtunnel.speedups.fused_kernels.editor import Editor
 from windtunnel.speedups.fused_kernels.patterns import (
     attention,
     batch_norm,
+    concatenation,
     conv_pool,
     convolution,
+    depthwise,
     identity,
     linear,
     mlp,
@@ -21,6 +23,8 @@ from windtunnel.speedups.fused_kernels.patterns import (
     residual,
     rgb_conv,
     second_consumer,
+    squeeze_excitation,
+    stochastic_depth,
     transformer,
 )
 from windtunnel.speedups.fused_kernels.state import FusionState
@@ -35,6 +39,10 @@ PATTERNS = (
     residual,
     patch_embedding,
     norm_subclass,
+    concatenation,
+    squeeze_excitation,
+    stochastic_depth,
+    depthwise,
     batch_norm,
     rgb_conv,
     conv_pool,

@@ -31,11 +31,11 @@ from windtunnel.speedups.fused_kernels.patterns.residual_layers import (
     ResidualLayer,
     Step,
 )
+from windtunnel.speedups.fused_kernels.patterns.stochastic_depth import drop_of
 from windtunnel.speedups.fused_kernels.patterns.transformer import FROM_PARAMETER
 
 LAYERS = (nn.LayerNorm,)
 _PROJECTIONS = LinearLayer, MlpLayer, SelfAttention
-_STOCHASTIC_DEPTH = "torchvision.ops.stochastic_depth.StochasticDepth", "timm.layers.drop.DropPath"
 # What only moves values, so that it makes no difference whether they are cast before or after.
 _MOVES = (
     *("permute", "transpose", "reshape", "view", "flatten", "contiguous"),
@@ -125,14 +125,14 @@ def _branch(operand: fx.Node, adding: fx.Node) -> _Branch:
     branch = _Branch(operand, [])
     while True:
         node: Any = branch.source
-        after, owner = [*branch.run, adding], node.meta.get("owner")
+        after = [*branch.run, adding]
         if node.next is not after[0] or not set(node.users) <= set(after):
             return branch
         run, step = [node], None
-        if f"{type(owner).__module__}.{type(owner).__name__}" in _STOCHASTIC_DEPTH and branch.drop is None:
-            while run[0].prev is not node.args[0] and run[0].prev.meta.get("owner") is owner:
+        if (drop := drop_of(node)) is not None:
+            while run[0].prev is not node.args[0] and drop_of(run[0].prev) is drop:
                 run.insert(0, run[0].prev)
-            step, longer = "drop", branch._replace(source=node.args[0], drop=owner)
+            step, longer = "drop", branch._replace(source=node.args[0], drop=drop)
         elif permutes(node, TO_CHANNELS_FIRST):
             step, longer = "permute", branch._replace(source=node.args[0])
         elif is_call(node, operator.mul, torch.mul, "mul") and _has_two_operands(node):
