@@ -9,23 +9,35 @@ from torch import fx, nn
 
 from windtunnel.speedups.fused_kernels.editor import Editor
 from windtunnel.speedups.fused_kernels.patterns import (
+    attention,
     batch_norm,
     concatenation,
     conv_pool,
     convolution,
     depthwise,
     identity,
+    linear,
+    mlp,
     norm_subclass,
+    patch_embedding,
+    residual,
     rgb_conv,
     second_consumer,
     squeeze_excitation,
     stochastic_depth,
+    transformer,
 )
 from windtunnel.speedups.fused_kernels.state import FusionState
 
 # In the order in which they are applied: each sees the modules that those before it have put in the graph.
 PATTERNS = (
     identity,
+    transformer,
+    attention,
+    mlp,
+    linear,
+    residual,
+    patch_embedding,
     norm_subclass,
     concatenation,
     squeeze_excitation,

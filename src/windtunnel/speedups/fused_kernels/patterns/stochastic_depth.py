@@ -29,14 +29,14 @@ class DroppedNormLayer(nn.Module):
 
 def rewrite(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
-        if _drop_of(node) is not None and getattr(node.target, "__name__", "") == "stochastic_depth":
+        if drop_of(node) is not None and getattr(node.target, "__name__", "") == "stochastic_depth":
             given, probability, _, training = node.args
             if not (probability and training):  # it returns its input, and would only separate the layers of a run
                 node.replace_all_uses_with(given)
                 editor.graph.erase_node(node)
     for node in editor.calls(nn.BatchNorm2d):
-        run, drop = [node], _drop_of(node.next)
-        while drop is not None and _drop_of(run[-1].next) is drop:
+        run, drop = [node], drop_of(node.next)
+        while drop is not None and drop_of(run[-1].next) is drop:
             run.append(run[-1].next)
         if drop is None or (residual := _residual(run)) is None:
             continue
@@ -44,7 +44,7 @@ def rewrite(editor: Editor) -> None:
         editor.replace([*run, run[-1].next], fused, (node.args[0], residual))
 
 
-def _drop_of(node: fx.Node) -> nn.Module | None:
+def drop_of(node: fx.Node) -> nn.Module | None:
     """Return the stochastic depth whose pass made this node, if one did."""
     owner = node.meta.get("owner")
     return owner if (type(owner).__module__, type(owner).__name__) in _CLASSES else None
