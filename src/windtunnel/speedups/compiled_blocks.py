@@ -29,15 +29,33 @@ _MOVES_NOTHING = re.compile(r"empty|_unsafe_view|set_$")
 
 
 class CompiledBlocks:
-    def __init__(self, model: nn.Module, forward: Callable[[], object]) -> None:
-        """`forward` is a training pass of the model with the kernels applied, which has run before."""
-        self.blocks = _choose(model, _count_bytes(model, forward))
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.blocks: list[nn.Module] = []
+        self._without_kernels: list[nn.Module] = []
         self._compiled = compile_for_fixed_shapes(_plain_forward)
+
+    def choose(self, forward: Callable[[], object]) -> None:
+        """`forward` is a training pass inside `applied`. A pass with the kernels must have run before.
+
+        The kernels may span blocks, as they do in a transformer, and then can't leave out single ones. If too much
+        is left there, the model runs without them, and if too much is left outside its blocks, it is compiled whole.
+        """
+        blocks = _count_bytes(self.model, forward).slow_blocks()
+        if blocks is not None:
+            self.blocks = self._without_kernels = blocks
+            return
+        self._without_kernels = [self.model]
+        blocks = _count_bytes(self.model, forward).slow_blocks()
+        if blocks is None and _own_forward(self.model) is not None:  # the user's replacement must run
+            self._without_kernels = []
+        else:
+            self.blocks = [self.model] if blocks is None else blocks
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Compile the chosen blocks for one forward pass. Enter it inside `Fusion.applied`."""
-        parts = dict.fromkeys(part for block in self.blocks for part in block.modules())
+        parts = dict.fromkeys(part for module in self._without_kernels for part in module.modules())
         fused = {part: vars(part).pop("forward") for part in parts if isinstance(_own_forward(part), FusedForward)}
         for block in self.blocks:
             vars(block)["forward"] = partial(self._compiled, block)
@@ -75,8 +93,9 @@ def _repeated_blocks(model: nn.Module) -> list[nn.Module]:
 class _ByteCounter(TorchDispatchMode):
     """Adds up the bytes of activations that PyTorch's operators read and write. Triton's kernels don't pass here."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
+        self.model = model
         self.running: list[nn.Module] = []  # outermost first
         self.products: Counter[nn.Module] = Counter()  # by each module that was running
         self.left: Counter[nn.Module] = Counter()
@@ -96,6 +115,15 @@ class _ByteCounter(TorchDispatchMode):
     def leave(self, *_: object) -> None:
         self.running.pop()
 
+    def slow_blocks(self) -> list[nn.Module] | None:
+        """Return the innermost blocks with too much left, or None if too much would still be left after them."""
+        products, left = self.products, self.left
+        ran = dict.fromkeys(module for module in (*products, *left) if module is not self.model)
+        innermost = [block for block in ran if not any(part in ran for part in block.modules() if part is not block)]
+        slow = [block for block in innermost if left[block] > MOST_LEFT * products[block]]
+        still_left = left[self.model] - sum(left[block] for block in slow)
+        return None if still_left > MOST_LEFT * products[self.model] else slow
+
 
 def _activations(values: Any) -> list[Tensor]:
     tensors = (value for value in tree_leaves(values) if isinstance(value, Tensor) and not value.is_sparse)
@@ -104,19 +132,9 @@ def _activations(values: Any) -> list[Tensor]:
 
 def _count_bytes(model: nn.Module, forward: Callable[[], object]) -> _ByteCounter:
     """A block that the kernels' graph has absorbed is not called, so its bytes count for what contains it."""
-    with ExitStack() as hooks, _ByteCounter() as counter:
+    with ExitStack() as hooks, _ByteCounter(model) as counter:
         for module in (model, *_repeated_blocks(model)):
             hooks.enter_context(module.register_forward_pre_hook(counter.enter))
             hooks.enter_context(module.register_forward_hook(counter.leave))
         forward()
     return counter
-
-
-def _choose(model: nn.Module, counter: _ByteCounter) -> list[nn.Module]:
-    """Return the innermost blocks with too much left, or the whole model if too much would still be left after them."""
-    products, left = counter.products, counter.left
-    ran = dict.fromkeys(module for module in (*products, *left) if module is not model)
-    innermost = [block for block in ran if not any(part in ran for part in block.modules() if part is not block)]
-    chosen = [block for block in innermost if left[block] > MOST_LEFT * products[block]]
-    still_left = left[model] - sum(left[block] for block in chosen)
-    return [model] if still_left > MOST_LEFT * products[model] and _own_forward(model) is None else chosen

@@ -81,7 +81,7 @@ def test_a_slow_search_of_cudnns_is_ended_in_a_short_run_and_repaid_in_a_long_on
     assert short.seconds < 30
     assert describe(short) == (
         "`auto` chose fused_kernels (66 s for set-up and training) over fused_kernels + cudnn_benchmark (ended after "
-        "19 s of set-up). Measuring that took 25 s, once, and is in no trial's time."
+        "14 s of set-up). Measuring that took 20 s, once, and is in no trial's time."
     )
     assert Model(autotuning=48).choose(60, first={KERNELS, AUTOTUNING}).on == (KERNELS,)
 
@@ -100,7 +100,7 @@ def test_what_fails_or_does_nothing_is_dropped_and_what_the_user_set_stays():
 def test_the_choice_is_near_the_best_of_all_combinations(seconds):
     draw, losses = random.Random(seconds).uniform, []
     for _ in range(200):
-        model = Model(draw(2, 20), draw(1, 15), draw(0, 10), draw(20, 150), draw(1, 50), draw(0, 0.25))
+        model = Model(draw(2, 20), draw(1, 15), draw(0, 10), draw(20, 150), draw(1, 50), draw(0, 0.2))
         choice = model.choose(seconds)
         every = [on for count in range(4) for on in itertools.combinations(ALL, count)]
         totals = {tuple(sorted(on)): total_seconds(model.timing(on), choice.steps) for on in every}

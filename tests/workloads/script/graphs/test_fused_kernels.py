@@ -53,6 +53,44 @@ def test_it_trains_as_eager_and_follows_a_changed_attribute(cpu, same_as_eager):
     assert b"windtunnel" not in saved.getvalue()
 
 
+class LayerNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(8))
+
+    def forward(self, tokens):
+        return nn.functional.layer_norm(tokens, self.weight.shape, self.weight)
+
+
+class LanguageModel(nn.Module):
+    """Its own pass can't be traced, but its block's can."""
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.mlp = LayerNorm(), nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+
+        def forward(self, tokens):
+            return tokens + self.mlp(self.norm(tokens))
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([self.Block()])
+
+    def forward(self, tokens):
+        assert tokens.shape[1] <= 64
+        return self.blocks[0](tokens)
+
+
+def test_a_transformer_with_its_own_layer_norm_gets_the_kernels(cpu, same_as_eager):
+    def loss_of(model, batch, step):
+        with torch.autocast("cpu", torch.float16):
+            return squared(model, batch, step)
+
+    run = same_as_eager(lambda: train(LanguageModel(), cpu, loss_of, 2, (2, 3, 8)), 1e-2, fused_kernels=True)
+    assert run.results["fused_kernels"].detail == "LanguageModel: kernels ran in place of 4 of its layers"
+
+
 def test_a_gradient_penalty_gets_eager_gradients(cpu, same_as_eager):
     def script():
         return train(Scaled(), cpu, lambda model, batch, step: gradient_penalty(model, batch), 2, IMAGES)

@@ -16,9 +16,9 @@ Combination = frozenset[str]  # the keys that are on
 
 # To be worth a launch, a combination must save both this share of the run and these seconds in the best case.
 LEAST_SHARE, LEAST_SECONDS = 0.05, 5.0
-LEAST_GAIN = 0.02  # by which it must then win, so that noise decides nothing
+LEAST_GAIN = 0.01  # by which it must then win, so that noise decides nothing
 # The best cases. They are generous assumptions, which only decide what is measured.
-COMPILING_SAVES, COMPILING_SAVES_OF_OURS, AUTOTUNING_SAVES = 0.7, 0.1, 0.3  # of the kernels that each acts on
+COMPILING_SAVES, COMPILING_SAVES_OF_OURS, AUTOTUNING_SAVES = 0.7, 0.1, 0.2  # of the kernels that each acts on
 COMPILING_TAKES, COMPILING_TAKES_PER_LAYER = 5.0, 0.15  # seconds; blocks compiled once add nothing for each layer
 
 
