@@ -69,3 +69,16 @@ def test_python_keeps_its_own_where_it_can(project, source, monkeypatch, writabl
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     monkeypatch.setattr(os, "access", lambda *_: writable)  # root may write anywhere
     assert (environment.bytecode_environment(project) == {}) == writable
+
+
+@pytest.mark.slow
+def test_several_cores_fill_an_empty_cache_before_the_first_import(project, source):
+    cache = project.state / "cache" / "bytecode"
+    environment.fill_bytecode_cache(project, cores=2)
+    assert not cache.exists()
+    environment.fill_bytecode_cache(project, cores=4)
+    (kept,) = cache.rglob("torch.*.pyc")
+    assert not (source.parent / "__pycache__").exists()
+    kept.unlink()
+    environment.fill_bytecode_cache(project, cores=4)
+    assert not kept.exists()

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from pathlib import Path
 from windtunnel.system.project import Project
 
 PACKAGE = Path(__file__).parents[1]
+_CORES_FOR_ALL_BYTECODE = 4  # a trial imports about half of the source, so fewer cores would gain nothing
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _at_start: list[dict[str, str]] = []
@@ -49,6 +51,17 @@ def bytecode_environment(project: Project) -> dict[str, str]:
     if not sys.dont_write_bytecode and os.access(Path(torch.origin).parent, os.W_OK):
         return {}
     return {"PYTHONPYCACHEPREFIX": str(project.state / "cache" / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+
+
+def fill_bytecode_cache(project: Project, cores: int) -> None:
+    """Compile PyTorch on all cores, if its bytecode is ours to keep and there is none yet. An import would use one."""
+    variables = bytecode_environment(project)
+    if not variables or cores < _CORES_FOR_ALL_BYTECODE or Path(variables["PYTHONPYCACHEPREFIX"]).exists():
+        return
+    specs = map(find_spec, ("torch", "torchvision", "triton", "sympy", "mpmath", "numpy"))
+    folders = [str(Path(spec.origin).parent) for spec in specs if spec and spec.origin]
+    command = [sys.executable, "-m", "compileall", "-qq", "-j", str(cores), "-x", "/(tests|testing)/", *folders]
+    subprocess.run(command, env=child_environment() | variables, check=False)  # an import compiles what is left
 
 
 def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:

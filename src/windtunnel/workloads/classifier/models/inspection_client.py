@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from windtunnel.system.environment import bytecode_environment, child_environment
+from windtunnel.measure.probe import usable_cores
+from windtunnel.system.environment import bytecode_environment, child_environment, fill_bytecode_cache
 from windtunnel.system.errors import BadInput
 from windtunnel.system.project import Project
 from windtunnel.system.redaction import hide
@@ -22,6 +23,7 @@ class _ProcessEnded(BadInput):
 
 class _ServerProcess:
     def __init__(self, folder: Path, project: Project) -> None:
+        fill_bytecode_cache(project, usable_cores())
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         self.process = subprocess.Popen(
             [sys.executable, "-m", "windtunnel.workloads.classifier.models.inspection_server"],
