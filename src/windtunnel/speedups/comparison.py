@@ -1,8 +1,9 @@
 """Compares the results of two ways to run a training step, for the warm-up's checks."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ class Tolerances(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """What a step computed. It is kept on the host, so that a check does not lower the largest batch that fits."""
+    """What a step computed. Unless the GPU has ample room it is kept on the host, so that the largest batch fits."""
 
     losses: list[float]
     gradients: dict[str, Tensor]  # by layer
@@ -32,13 +33,14 @@ class StepResult(NamedTuple):
 
         A layer's weight and bias are joined, as the gradient of one alone may be nothing but rounding errors.
         """
-        layers, buffers = defaultdict(list), {}
-        for place, tensor in Search(model).tensors.items():
+        layers, buffers, tensors = defaultdict(list), {}, Search(model).tensors
+        joined = partial(_joined, on_host=not _has_room_for(tensors.values()))
+        for place, tensor in tensors.items():
             if not isinstance(tensor, nn.Parameter):
-                buffers[describe(place)] = _on_host([tensor])
+                buffers[describe(place)] = joined([tensor])
             elif tensor.grad is not None:
                 layers[describe(place[:-1])].append(tensor.grad.to_dense())
-        return cls(losses, {name: _on_host(gradients) for name, gradients in layers.items()}, buffers)
+        return cls(losses, {name: joined(gradients) for name, gradients in layers.items()}, buffers)
 
 
 def first_difference(actual: StepResult, expected: StepResult, allowed: Tolerances) -> str | None:
@@ -61,7 +63,7 @@ def relative_errors(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> d
         return {name: 1.0 for name, _ in sorted(unlike)}
     norms = torch.tensor([values.norm().item() for values in expected.values()])
     floor = 0.05 * norms[norms.isfinite()].median().nan_to_num().item()
-    return {name: relative_error(actual[name], right, floor) for name, right in expected.items()}
+    return {name: relative_error(actual[name].to(right.device), right, floor) for name, right in expected.items()}
 
 
 @torch.no_grad()
@@ -86,6 +88,16 @@ def same_random_numbers(device: torch.device) -> Iterator[None]:
     set_random_state(before)
 
 
-def _on_host(tensors: list[Tensor]) -> Tensor:
+def _has_room_for(tensors: Iterable[Tensor]) -> bool:
+    """Return whether the GPU could hold its peak so far once more, and a few float32 copies of the tensors."""
+    if not (size := sum(4 * tensor.numel() for tensor in tensors if tensor.is_cuda)):
+        return False
+    free, total = torch.cuda.mem_get_info()
+    allowed = total * torch.cuda.get_per_process_memory_fraction() - torch.cuda.memory_reserved()
+    return torch.cuda.max_memory_allocated() + 4 * size < min(free, allowed)
+
+
+def _joined(tensors: list[Tensor], on_host: bool) -> Tensor:
     real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors)
-    return torch.cat([tensor.detach().flatten().float() for tensor in real]).cpu()
+    joined = torch.cat([tensor.detach().flatten().float() for tensor in real])
+    return joined.cpu() if on_host else joined
