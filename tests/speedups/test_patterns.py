@@ -1,6 +1,5 @@
 """Whole runs of layers through `Fusion`, against the plain model."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -23,7 +22,7 @@ def assert_same_model(model, device, layers, shape=(2, 8, 6, 6)):
     """In training, and then in evaluation with the statistics that training has left."""
     model, images = model.to(device, memory_format=torch.channels_last), torch.randn(shape, device=device)
     plain = assert_same_pass(model, images, layers)
-    with Fusion(model.eval(), None).applied(), torch.no_grad():
+    with Fusion(model.eval(), None).applied(), torch.inference_mode():
         torch.testing.assert_close(model(images.clone()), plain.eval()(images.clone()), rtol=2e-3, atol=2e-4)
 
 
@@ -166,16 +165,3 @@ def test_the_warm_up_refuses_a_wrong_kernel(device, small_network, monkeypatch, 
     model = small_network if kernel is expansion else small_network[:3].append(nn.Conv2d(64, 8, 1))
     with pytest.raises(CannotUse, match="the output of model"):
         check_kernels(model, torch.randn(2, 3, 12, 12, device=device), torch.float16)
-
-
-@pytest.mark.gpu
-def test_a_large_linear_layer_has_pytorchs_gradients():
-    model, features = nn.Sequential(nn.Linear(2048, 2048)).cuda(), torch.randn(16, 2048, device="cuda")
-    results = []
-    for one in (copy.deepcopy(model), model):
-        with torch.autocast("cuda", torch.bfloat16), Fusion(model, None).applied():
-            output = one(given := features.clone().requires_grad_())
-        output.backward(features.bfloat16())
-        results.append([output, given.grad, *(weight.grad for weight in one.parameters())])
-    assert type(output.grad_fn).__name__ == "_LinearBackward"
-    torch.testing.assert_close(*results, rtol=0.02, atol=0.02)

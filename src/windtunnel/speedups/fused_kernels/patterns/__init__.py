@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from windtunnel.speedups.fused_kernels.editor import Editor
 from windtunnel.speedups.fused_kernels.patterns import (
+    attention,
     batch_norm,
     cancelled_bias,
     concatenation,
@@ -18,19 +19,29 @@ from windtunnel.speedups.fused_kernels.patterns import (
     depthwise,
     expansion,
     identity,
-    large_linear,
+    linear,
+    mlp,
     norm_subclass,
+    patch_embedding,
     pooling,
+    residual,
     rgb_conv,
     second_consumer,
     squeeze_excitation,
     stochastic_depth,
+    transformer,
 )
 from windtunnel.speedups.fused_kernels.state import FusionState
 
 # In the order in which they are applied: each sees the modules that those before it have put in the graph.
 PATTERNS = (
     identity,
+    transformer,
+    attention,
+    mlp,
+    linear,
+    residual,
+    patch_embedding,
     norm_subclass,
     concatenation,
     squeeze_excitation,
@@ -44,7 +55,6 @@ PATTERNS = (
     conv_bias,
     convolution,
     pooling,
-    large_linear,
     second_consumer,
 )
 LAYERS: tuple[type[nn.Module], ...] = tuple(kind for pattern in PATTERNS for kind in pattern.LAYERS)

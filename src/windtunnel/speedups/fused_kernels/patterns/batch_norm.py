@@ -49,7 +49,8 @@ class NormLayer(nn.Module):
 
 
 def with_alias(output: Tensor, alias: Tensor) -> Tensor:
-    setattr(output, ALIAS, (alias, output._version))
+    if output.requires_grad:  # otherwise it may be from inference mode, which counts no versions
+        setattr(output, ALIAS, (alias, output._version))
     return output
 
 

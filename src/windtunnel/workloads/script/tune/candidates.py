@@ -77,7 +77,7 @@ class Candidates:
             self._excluded |= _FOR_CONVOLUTIONS.keys()
         if traits.is_compiled:
             self._excluded |= {"train.compile", "train.fused_kernels"}
-        if not traits.count("BatchNorm"):
+        if not traits.count("BatchNorm", "LayerNorm"):
             self._excluded.add("train.fused_kernels")
         self._unusable: set[tuple[str, object]] = set()  # settings that fell back or had no effect
 
