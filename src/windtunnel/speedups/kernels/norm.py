@@ -18,8 +18,15 @@ _MOMENTS, _POOLED_MOMENTS, _GRADIENTS = (128, 6), (32, 6), (32, 5)
 
 
 def reference(
-    features: Tensor, layer: nn.BatchNorm2d, residual: Tensor | None, activation: Activation, pool: bool
+    features: Tensor,
+    layer: nn.BatchNorm2d,
+    residual: Tensor | None,
+    activation: Activation,
+    pool: bool,
+    skipped_bias: Tensor | None = None,
 ) -> Tensor:
+    if skipped_bias is not None:
+        features = features + skipped_bias.to(features.dtype)[:, None, None]
     normalised = layer(functional.max_pool2d(features, 2) if pool else features)
     return REFERENCES[activation](normalised if residual is None else normalised + residual)
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from windtunnel.speedups.fused_kernels.editor import Editor, follower, only_consumer
 from windtunnel.speedups.fused_kernels.patterns.windows import take_max_pool, window_of
 from windtunnel.speedups.fused_kernels.state import FusionState
-from windtunnel.speedups.kernels import bias, norm, pool
+from windtunnel.speedups.kernels import norm, pool
 from windtunnel.speedups.kernels.activation import Activation
 from windtunnel.speedups.kernels.pool import Window
 
@@ -35,8 +35,7 @@ class NormLayer(nn.Module):
         skipped = self.unbiased.bias if self.unbiased is not None and self.state.kernels else None
         poolable = self.window is None or pool.takes(features, self.window)
         if not (self.state.kernels and poolable and norm.takes(features, self.layer, residual, self.pool)):
-            features = features if skipped is None else bias.reference(features, skipped, "none")
-            output = norm.reference(features, self.layer, residual, self.activation, self.pool)
+            output = norm.reference(features, self.layer, residual, self.activation, self.pool, skipped)
             return self.state.watched(
                 self.layer, output if self.window is None else pool.reference(output, self.window)
             )
