@@ -10,6 +10,7 @@ from windtunnel.launch.start import importing
 from windtunnel.system.environment import die_with_parent
 
 with importing():
+    import numpy as np
     import torch
     from torch.profiler import ProfilerActivity, profile
 
@@ -26,9 +27,12 @@ def set_up(name: str, config: Config) -> Iterator[None]:
     if name.startswith("Windtunnel"):
         from windtunnel.launch.ranks import Ranks
         from windtunnel.workloads.classifier.job import Job
+        from windtunnel.workloads.classifier.training.preloading import load_libraries
         from windtunnel.workloads.classifier.training.profiling import endless_steps
         from windtunnel.workloads.classifier.training.trainer import Trainer
 
+        os.environ["LOCAL_RANK"] = "0"
+        load_libraries(config)  # as a rank does
         job = Job(task="train", config=config, seed=0, dataset=dataset.folder, model=config.model, backend=None)
         trainer = Trainer(job, Ranks(torch.device(config.launch.device, 0)))
         trainer.warm_up()
@@ -42,7 +46,8 @@ def set_up(name: str, config: Config) -> Iterator[None]:
     side, classes = config.data.image_size or dataset.info.size, len(dataset.info.classes)
     model = build_model(config.model, classes, side).cuda()
     if name == "tutorial loop":
-        return TutorialLoop(model, *dataset.split("train"), config.effective_batch, side).steps()
+        images, labels = dataset.split("train")
+        return TutorialLoop(model, np.array(images), labels, config.effective_batch, side).steps()
     return StockCeiling(model, config.effective_batch, side, classes).steps()
 
 

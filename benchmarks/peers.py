@@ -16,7 +16,7 @@ class _Images(Dataset[tuple[Tensor, int]]):
     """As torchvision's CIFAR10 class serves them: one PIL image at a time."""
 
     def __init__(self, images: np.ndarray, labels: np.ndarray, side: int) -> None:
-        self.images, self.labels = np.array(images), labels.tolist()
+        self.images, self.labels = images, labels.tolist()
         self.transform = transforms.Compose(
             [
                 transforms.RandomCrop(images.shape[1], padding=4),
