@@ -6,7 +6,7 @@ from harness import assert_near
 from torch import nn
 from torch.nn import functional
 
-from windtunnel.speedups.kernels import layer_norm, linear, mlp
+from windtunnel.speedups.kernels import attention, layer_norm, linear, mlp
 from windtunnel.speedups.kernels.activation import REFERENCES
 
 
@@ -116,9 +116,34 @@ def test_an_mlp_has_pytorchs_values_and_gradients_in_the_epilogue_and_out_of_it(
     compare_mlp(device, half, (3, 47, inputs), hidden, activation)
 
 
+def compare_attention(device, half, shape, heads, depth, shift=0):
+    def ours(x, weight0, bias0):
+        assert attention.takes(x, weight0, bias0, heads)
+        return [attention.fused(x, weight0, bias0, heads, half)]
+
+    def exact(x, weight0, bias0):
+        packed = functional.linear(x, weight0, bias0)
+        packed = packed + (packed.to(half) - packed).detach()  # softmax would magnify that rounding
+        pieces = packed.unflatten(2, (3, heads, depth)).permute(2, 0, 3, 1, 4)
+        return [functional.scaled_dot_product_attention(*pieces).transpose(1, 2).flatten(2)]
+
+    inputs = random_layers(device, half, shape[-1], 3 * heads * depth)
+    for piece, offset in zip(inputs["bias0"].chunk(3), (shift, -shift, 0), strict=True):
+        piece.copy_((piece + offset).to(half))
+    compare(ours, exact, inputs | {"x": torch.randn(shape, device=device).to(half)}, half, roundings=3 + 2 * shift)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "depth", "shift"), [(85, 64, 0), (64, 32, 0), (3, 32, 3)])
+def test_attention_has_pytorchs_values_and_gradients(device, half, tokens, depth, shift):
+    """With a `shift` all logits are far below those of the padding."""
+    compare_attention(device, half, (2, tokens, 16), 2, depth, shift)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("shape", "parts"), [((70, 197, 768), PARTS[2] + " bias"), ((16, 3136, 96), PARTS[3])])
 def test_the_kernels_are_right_at_the_sizes_of_real_models(shape, parts):
     compare_residual("cuda", torch.bfloat16, shape, parts.split())
     compare_linear("cuda", torch.bfloat16, shape, 3 * shape[-1], 3)
     compare_mlp("cuda", torch.bfloat16, shape, 4 * shape[-1], "gelu")
+    compare_attention("cuda", torch.bfloat16, (70, 197, shape[-1]), 12, 64)

@@ -1,6 +1,5 @@
 """The patterns of transformers and ConvNeXt, in the libraries' blocks and in hand-written ones."""
 
-import copy
 from collections import Counter
 from functools import partial
 
@@ -61,7 +60,7 @@ def language_model_block(net, x):
 
 
 def torchvision_vit():
-    return vision_transformer.VisionTransformer(16, 8, 2, 2, 16, 32, num_classes=5)
+    return vision_transformer.VisionTransformer(16, 8, 2, 1, 32, 32, num_classes=5)
 
 
 def torchvision_convnext():
@@ -75,8 +74,8 @@ def from_timm(name, **options):
     return timm.create_model(name, num_classes=5, drop_path_rate=0.5, **options)
 
 
-SMALL = {"img_size": 16, "embed_dim": 16}
-timm_vit = partial(from_timm, "vit_tiny_patch16_224", **SMALL, patch_size=8, depth=2, num_heads=2, init_values=0.1)
+SMALL = {"img_size": 16, "embed_dim": 32}
+timm_vit = partial(from_timm, "vit_tiny_patch16_224", **SMALL, patch_size=8, depth=2, num_heads=1, init_values=0.1)
 timm_convnext = partial(from_timm, "convnext_tiny", depths=(2, 1, 0, 0), dims=(8, 16, 16, 16), output_stride=8)
 timm_swin = partial(from_timm, "swin_tiny_patch4_window7_224", **SMALL, depths=(2,), num_heads=(2,), window_size=2)
 
@@ -132,7 +131,7 @@ def calls(model):
     [
         (torchvision_vit, IMAGES, {"SelfAttention leaves_bias": 2, "ResidualLayer norm": 5, "PatchEmbedding": 1}),
         (torchvision_convnext, IMAGES, {"ResidualLayer permute scale drop casts": 1, "LayerNormLayer casts": 4}),
-        (timm_vit, IMAGES, {"SplitLinear": 2, "ResidualLayer scale drop norm": 2, "MlpLayer leaves_bias": 2}),
+        (timm_vit, IMAGES, {"PackedAttention": 2, "ResidualLayer scale drop norm": 2, "MlpLayer leaves_bias": 2}),
         (timm_convnext, IMAGES, {"ResidualLayer permute scale drop norm": 2, "MlpLayer leaves_bias": 3}),
         (timm_swin, IMAGES, {"SplitLinear": 2, "LayerNormLayer casts": 4, "ResidualLayer drop": 2}),
         (partial(Block, language_model_block), TOKENS, {"SplitLinear": 1, "LinearLayer leaves_bias": 1}),
@@ -216,6 +215,21 @@ def test_a_context_that_a_graph_would_lose_is_not_traced(function):
     assert traced(Block(function)) is None
 
 
+def warm_up(model, inputs):
+    fusion = Fusion(model, None)
+    check = FusionCheck(fusion, partial(evaluating, model), ModelState(model, copy_tensors=True))
+    check.check_tracing(run := partial(forward, fusion, inputs))
+    check.check_kernels(run)
+    check.check_kernels(run, training=False)
+    return fusion.state.ran
+
+
+@pytest.mark.slow
+def test_the_warm_up_passes_a_transformer_with_dropout(device):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.3, batch_first=True, norm_first=True)
+    assert layer.self_attn.out_proj in warm_up(*prepared(layer, TOKENS, device))
+
+
 def scaled(result):
     """Spoil a tensor, or the last of several."""
     if isinstance(result, list | tuple):
@@ -227,23 +241,14 @@ def scaled(result):
 @pytest.mark.parametrize(
     ("module", "name", "why"),
     [
-        (None, None, None),
         (layer_norm, "fused", "the output of model"),
         (linear, "in_pieces", "the output of model"),
         (mlp, "fused", "the output of model"),
         (linear, "weight_gradient", "the gradient of model"),
     ],
 )
-def test_the_warm_up_refuses_only_a_wrong_kernel(device, monkeypatch, module, name, why):
-    model, inputs = prepared(Block(language_model_block), TOKENS, device)
-    fusion = Fusion(copy.deepcopy(model), None)
-    check = FusionCheck(fusion, partial(evaluating, fusion.model), ModelState(fusion.model, copy_tensors=True))
-    check.check_tracing(run := partial(forward, fusion, inputs))
-    if module is None:
-        check.check_kernels(run)
-        check.check_kernels(run, training=False)
-        return
+def test_the_warm_up_refuses_a_wrong_kernel(device, monkeypatch, module, name, why):
     real = getattr(module, name)
     monkeypatch.setattr(module, name, lambda *given: scaled(real(*given)))
     with pytest.raises(CannotUse, match=why):
-        check.check_kernels(run)
+        warm_up(*prepared(Block(language_model_block), TOKENS, device))

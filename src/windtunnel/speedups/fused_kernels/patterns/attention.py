@@ -1,7 +1,7 @@
 """nn.MultiheadAttention as self-attention without masks, where nothing reads the attention weights.
 
 PyTorch's own pass copies the tokens to put the sequence first, then the queries, keys and values, and then the output.
-Here `scaled_dot_product_attention` reads and writes them where the products have and want them.
+Here attention reads them where one product has written them, and writes where the next one reads.
 """
 
 import operator
@@ -16,6 +16,7 @@ from windtunnel.speedups.fused_kernels.nodes import is_call
 from windtunnel.speedups.fused_kernels.patterns.linear import Projection
 from windtunnel.speedups.fused_kernels.state import FusionState
 from windtunnel.speedups.fused_kernels.tracing import runs_own_forward, unhooked
+from windtunnel.speedups.kernels import attention as short
 from windtunnel.speedups.kernels import linear
 
 LAYERS = (nn.MultiheadAttention,)
@@ -34,15 +35,21 @@ class SelfAttention(Projection):
 
     def fused(self, features: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         attention = self.attention
-        there, back = ((0, 2, 1, 3), (0, 2, 1, 3)) if attention.batch_first else ((1, 2, 0, 3), (2, 0, 1, 3))
-        pieces = linear.in_pieces(features, attention.in_proj_weight, attention.in_proj_bias, dtype, 3)
-        query, key, value = (piece.unflatten(2, (attention.num_heads, -1)).permute(there) for piece in pieces)
+        inward = attention.in_proj_weight, attention.in_proj_bias
         dropout = attention.dropout if attention.training else 0.0
+        if attention.batch_first and not dropout and short.takes(features, *inward, attention.num_heads):
+            mixed = short.fused(features, *inward, attention.num_heads, dtype)
+            return linear.fused(mixed, self.layer.weight, bias, dtype)
+        there, back = ((0, 2, 1, 3), (0, 2, 1, 3)) if attention.batch_first else ((1, 2, 0, 3), (2, 0, 1, 3))
+        pieces = linear.in_pieces(features, *inward, dtype, 3)
+        query, key, value = (piece.unflatten(2, (attention.num_heads, -1)).permute(there) for piece in pieces)
         mixed = functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout)
         return linear.fused(mixed.permute(back).flatten(2), self.layer.weight, bias, dtype)
 
     def reference(self, features: Tensor) -> Tensor:
-        return self.attention(features, features, features, need_weights=self.need_weights)[0]
+        output = self.attention(features, features, features, need_weights=self.need_weights)[0]
+        # Dropout draws its mask in the order of memory, so the check needs the kernels' layout.
+        return output if self.state.watch is None else output.contiguous()
 
 
 def rewrite(editor: Editor) -> None:

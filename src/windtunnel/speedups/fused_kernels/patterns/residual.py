@@ -24,6 +24,7 @@ from windtunnel.speedups.fused_kernels.nodes import (
 from windtunnel.speedups.fused_kernels.patterns.attention import SelfAttention
 from windtunnel.speedups.fused_kernels.patterns.linear import LinearLayer, SplitLinear
 from windtunnel.speedups.fused_kernels.patterns.mlp import MlpLayer
+from windtunnel.speedups.fused_kernels.patterns.packed_attention import PackedAttention
 from windtunnel.speedups.fused_kernels.patterns.residual_layers import (
     Addition,
     LayerNormLayer,
@@ -36,6 +37,7 @@ from windtunnel.speedups.fused_kernels.patterns.transformer import FROM_PARAMETE
 
 LAYERS = (nn.LayerNorm,)
 _PROJECTIONS = LinearLayer, MlpLayer, SelfAttention
+_CASTING = *_PROJECTIONS, SplitLinear, PackedAttention, nn.Linear, nn.Conv2d
 # What only moves values, so that it makes no difference whether they are cast before or after.
 _MOVES = (
     *("permute", "transpose", "reshape", "view", "flatten", "contiguous"),
@@ -165,7 +167,7 @@ def _is_only_cast(editor: Editor, node: fx.Node) -> bool:
     """Return whether autocast would cast these values to half precision before any arithmetic."""
 
     def casts(user: fx.Node) -> bool:
-        if reads_shape(user) or editor.layer(user, *_PROJECTIONS, SplitLinear, nn.Linear, nn.Conv2d) is not None:
+        if reads_shape(user) or editor.layer(user, *_CASTING) is not None:
             return True
         moves = is_call(user, *_MOVES) or editor.layer(user, nn.Flatten) is not None
         return moves and user.args[0] is node and _is_only_cast(editor, user)
