@@ -204,7 +204,7 @@ def spread_gradient(
                     of_bias += folded(total)
                 if source is not None:
                     total = total * scale - shift - (tl.load(source + at, inside).to(tl.float32) - mean) * slope
-                stores += ((at, total.to(leaving.dtype.element_ty), inside),)
+                stores += ((at, total.to(leaving.dtype.element_ty), inside),)  # type: ignore[assignment]
         for pixel in tl.static_range(STRIDE_Y * STRIDE_X):
             tl.store(leaving + stores[pixel][0], stores[pixel][1], stores[pixel][2])
     if sums is not None:
