@@ -10,6 +10,12 @@ from windtunnel.speedups.kernels import attention, layer_norm, linear, mlp
 from windtunnel.speedups.kernels.activation import REFERENCES
 
 
+@pytest.fixture
+def half(device):
+    """One dtype on each machine, as a GPU compiles the kernels for each. The interpreter has no bfloat16."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float16
+
+
 def compare(ours, exact, inputs, dtype, roundings=1):
     """Both functions take the inputs, and give a list of outputs."""
     results, arriving = [], None
@@ -60,7 +66,7 @@ PARTS = [
 @pytest.mark.parametrize("parts", PARTS)
 def test_each_part_of_a_residual_has_pytorchs_values_and_gradients(device, half, parts):
     # Several tiles for each program and a last one that is not full; then a width that no vector load divides.
-    for shape in [(3, 15, 136), (2, 3, 7)][: 2 if half == torch.float16 and parts == PARTS[-1] else 1]:
+    for shape in [(3, 15, 136), (2, 3, 7)][: 2 if parts == PARTS[-1] else 1]:
         compare_residual(device, half, shape, parts.split())
 
 

@@ -23,6 +23,8 @@ from windtunnel.speedups.model_state.state import ModelState
 from windtunnel.workloads.classifier.training.evaluation import evaluating
 
 IMAGES, TOKENS = (4, 3, 16, 16), (4, 5, 16)
+# For what does not depend on the device. A GPU would compile kernels for each case.
+interpreted = pytest.mark.parametrize("device", ["interpreter"], indirect=True)
 
 
 class OwnNorm(nn.Module):
@@ -139,6 +141,7 @@ def calls(model):
     ],
     ids=["vit", "convnext", "timm-vit", "timm-convnext", "timm-swin", "hand-written", "encoder-layer"],
 )
+@interpreted
 def test_a_transformer_trains_as_it_does_plainly(device, build, shape, expected):
     model, inputs = prepared(build(), shape, device)
     found, ran = calls(model), assert_same_pass(model, inputs)
@@ -201,6 +204,7 @@ def attends_without_naming_the_weights(net, x):
         lambda net, x: net.linear(net.norm(x.transpose(0, 1))).relu_(),
     ],
 )
+@interpreted
 def test_what_only_resembles_a_pattern_keeps_its_meaning(device, function):
     assert_same_pass(*prepared(Block(function), TOKENS, device))
 
@@ -222,6 +226,13 @@ def warm_up(model, inputs):
     check.check_kernels(run)
     check.check_kernels(run, training=False)
     return fusion.state.ran
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("build", [torchvision_convnext, timm_vit], ids=["convnext", "timm-vit"])
+def test_a_transformer_trains_on_a_gpu_as_it_does_plainly(build):
+    torch.manual_seed(0)
+    assert assert_same_pass(*prepared(build(), IMAGES, "cuda"))
 
 
 @pytest.mark.slow
@@ -247,6 +258,7 @@ def scaled(result):
         (linear, "weight_gradient", "the gradient of model"),
     ],
 )
+@interpreted
 def test_the_warm_up_refuses_a_wrong_kernel(device, monkeypatch, module, name, why):
     real = getattr(module, name)
     monkeypatch.setattr(module, name, lambda *given: scaled(real(*given)))
