@@ -179,6 +179,13 @@ def test_the_warm_up_passes_a_right_kernel_and_refuses_a_wrong_one(device, monke
         check.check_kernels(forward)
 
 
+def test_tensors_without_a_version_are_left_to_pytorch():
+    shared, layer = concat_norm.Concatenation(8), nn.BatchNorm2d(8)
+    assert shared.takes([torch.zeros(2, 8, 2, 2)], layer)
+    with torch.inference_mode():
+        assert not shared.takes([torch.zeros(2, 8, 2, 2)], layer)
+
+
 def fused_layers(module):
     graph = traced(module)
     rewrite(graph, FusionState(None))

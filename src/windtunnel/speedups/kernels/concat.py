@@ -52,6 +52,10 @@ def fused(pieces: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor:
     return _Concat.apply(*pieces, *biases)
 
 
+def empty_as(piece: Tensor, channels: int) -> Tensor:
+    return tiles.empty_images(len(piece), channels, piece.shape[2], piece.shape[3], piece, piece.dtype)
+
+
 def sizes_of(part: Tensor) -> dict[str, int]:
     """The kernels' sizes for some channels of a wider tensor. `pitch` is the groups in a row of that one."""
     channels, pitch = part.shape[1], part.stride(3)
@@ -132,7 +136,7 @@ class _Concat(torch.autograd.Function):
     def forward(context: Any, *given: Any) -> Tensor:
         pieces, biases = given[: len(given) // 2], given[len(given) // 2 :]
         context.widths, first = [piece.shape[1] for piece in pieces], pieces[0]
-        output = tiles.empty_images(len(first), sum(context.widths), *first.shape[2:], first, first.dtype)
+        output = empty_as(first, sum(context.widths))
         kept = []
         for piece, bias, target in zip(pieces, biases, output.split(context.widths, 1), strict=True):
             sizes, blocks = sizes_of(target), tiles.channel_blocks(piece.shape[1])

@@ -36,8 +36,11 @@ class Concatenation:
     def takes(self, pieces: Sequence[Any], layer: nn.BatchNorm2d) -> bool:
         if not concat.joins(pieces) or sum(piece.shape[1] for piece in pieces) != layer.num_features:
             return False
-        return norm.takes(pieces[0][:, :1].expand(-1, layer.num_features, -1, -1), layer, None, False) and (
-            pieces[0].numel() // pieces[0].shape[1] * self.capacity <= tiles.MOST_ELEMENTS
+        like = pieces[0][:, :1].expand(-1, layer.num_features, -1, -1)
+        return (
+            norm.takes(like, layer, None, False)
+            and like.numel() // layer.num_features * self.capacity <= tiles.MOST_ELEMENTS
+            and not any(piece.is_inference() for piece in pieces)  # which have no version to show a change
         )
 
     def normalised(self, pieces: Sequence[Tensor], layer: nn.BatchNorm2d, activation: Activation) -> Tensor:
@@ -45,7 +48,7 @@ class Concatenation:
         known = [(id(piece), version) for piece, version in self._pieces]
         if not known or known != [(id(piece), piece._version) for piece in pieces[: len(known)]]:
             first, self._pieces = pieces[0], []
-            self._joined = tiles.empty_images(len(first), self.capacity, *first.shape[2:], first, first.dtype)
+            self._joined = concat.empty_as(first, self.capacity)
             self._moments = first.new_empty((2, self.capacity), dtype=torch.float32)
         start = sum(piece.shape[1] for piece, _ in self._pieces)
         for piece in pieces[len(self._pieces) :]:

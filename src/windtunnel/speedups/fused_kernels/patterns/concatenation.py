@@ -41,15 +41,14 @@ class ConcatLayer(nn.Module):
     def __init__(self, owner: nn.Module, branches: list[nn.Conv2d | None], state: FusionState) -> None:
         """`owner` is the module that concatenates. `branches` has the convolution of each piece that is a `Branch`."""
         super().__init__()
-        self.layers, self.state = (owner, *branches), state
+        self.owner, self.branches, self.state = owner, branches, state
 
     def forward(self, pieces: Sequence[Tensor]) -> Tensor:
-        owner, *branches = self.layers
-        biases = [None if layer is None or not self.state.kernels else layer.bias for layer in branches]
+        biases = [None if layer is None or not self.state.kernels else layer.bias for layer in self.branches]
         if not (self.state.kernels and concat.takes(pieces, biases)):
-            return self.state.watched(owner, concat.reference(pieces, biases))
-        self.state.ran.add(owner)
-        return self.state.watched(owner, concat.fused(pieces, biases))
+            return self.state.watched(self.owner, concat.reference(pieces, biases))
+        self.state.ran.add(self.owner)
+        return self.state.watched(self.owner, concat.fused(pieces, biases))
 
 
 def rewrite(editor: Editor) -> None:

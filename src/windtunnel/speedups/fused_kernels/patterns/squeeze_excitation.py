@@ -47,17 +47,21 @@ def rewrite(editor: Editor) -> None:
         if (gate := _take_gate(editor, run)) is None or not _scales(follower(run[-1]), source, run[-1]):
             continue
         run.append(run[-1].next)
-        layer, activation = None, "none"
-        if source is node.prev and len(source.users) == 2:
-            for first in (source, source.prev):
-                before = [first]
-                if editor.layer(first, nn.BatchNorm2d) is not None:
-                    taken = editor.take_activation(before)
-                    if before[-1] is source:
-                        layer, activation, run = editor.layer(first, nn.BatchNorm2d), taken, before + run
-                        break
+        layer, activation = _take_norm(editor, run)
         fused = GatedLayer(layer, activation, gate, _as_module(editor, run), editor.state)
         editor.replace(run, fused, run[0].args[:1])
+
+
+def _take_norm(editor: Editor, run: list[fx.Node]) -> tuple[nn.BatchNorm2d | None, Activation]:
+    """Add the BatchNorm and activation that directly precede the run to it, if nothing else reads them."""
+    source = run[0].prev
+    for first in (source, source.prev) if run[0].args[0] is source and len(source.users) == 2 else ():
+        if (layer := editor.layer(first, nn.BatchNorm2d)) is not None:
+            activation = editor.take_activation(before := [first])
+            if before[-1] is source:
+                run[:0] = before
+                return layer, activation
+    return None, "none"
 
 
 def _is_global_mean(editor: Editor, node: Any) -> bool:
