@@ -18,8 +18,15 @@ _MOMENTS, _POOLED_MOMENTS, _GRADIENTS = (128, 6), (32, 6), (32, 5)
 
 
 def reference(
-    features: Tensor, layer: nn.BatchNorm2d, residual: Tensor | None, activation: Activation, pool: bool
+    features: Tensor,
+    layer: nn.BatchNorm2d,
+    residual: Tensor | None,
+    activation: Activation,
+    pool: bool,
+    skipped_bias: Tensor | None = None,
 ) -> Tensor:
+    if skipped_bias is not None:
+        features = features + skipped_bias.to(features.dtype)[:, None, None]
     normalised = layer(functional.max_pool2d(features, 2) if pool else features)
     return REFERENCES[activation](normalised if residual is None else normalised + residual)
 
@@ -116,8 +123,7 @@ def _shape(features: Tensor, pool: bool) -> tuple[int, int, int, int]:
 def partial_sums(like: Tensor, tile_rows: int, programs: int) -> tuple[Tensor, int]:
     """Allocate as many partial sums as it takes to fill the GPU."""
     channels = like.shape[1]
-    filling = cdiv(programs * tiles.multiprocessors(like.device), tiles.channel_blocks(channels))
-    parts = min(filling, cdiv(like.numel() // channels, tile_rows), _MOST_PARTS)
+    parts = min(tiles.filling(like, programs), cdiv(like.numel() // channels, tile_rows), _MOST_PARTS)
     return like.new_empty((2, channels, parts), dtype=torch.float32), parts
 
 
