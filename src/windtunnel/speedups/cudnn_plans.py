@@ -117,6 +117,6 @@ class _PlainDepthwise(TorchFunctionMode):
         if function is torch.conv2d and len(arguments) == 7 and not keywords:
             features, weight, *rest = arguments
             if isinstance(features, Tensor) and features.dim() == 4 and 1 < rest[-1] == features.shape[1]:
-                plain = (tensor.to(memory_format=torch.contiguous_format) for tensor in (features, weight))
+                plain: list[Any] = [tensor.to(memory_format=torch.contiguous_format) for tensor in (features, weight)]
                 return function(*plain, *rest).contiguous(memory_format=output_layout(features, weight))
         return function(*arguments, **keywords or {})
