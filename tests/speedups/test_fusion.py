@@ -9,8 +9,10 @@ from torchvision import models
 
 from windtunnel.speedups.errors import CannotUse
 from windtunnel.speedups.fused_kernels.checks import FusionCheck
-from windtunnel.speedups.fused_kernels.layers import FusionState, NormLayer, for_second_consumer
-from windtunnel.speedups.fused_kernels.rewriting import rewrite
+from windtunnel.speedups.fused_kernels.patterns import rewrite
+from windtunnel.speedups.fused_kernels.patterns.batch_norm import NormLayer
+from windtunnel.speedups.fused_kernels.patterns.second_consumer import for_second_consumer
+from windtunnel.speedups.fused_kernels.state import FusionState
 from windtunnel.speedups.fused_kernels.switch import Fusion
 from windtunnel.speedups.fused_kernels.tracing import traced
 from windtunnel.speedups.model_state.state import ModelState
@@ -47,7 +49,7 @@ def test_whole_runs_of_layers_become_one_call():
     assert runs(Sprint(10)) == [("gelu", True, False), ("gelu", False, False)] * 3
     assert runs(Sprint(10, residual=True).blocks[1][-1]) == [("gelu", False, False), ("gelu", False, True)]
     chain = nn.Sequential(nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(8), nn.GELU("tanh"))
-    assert runs(chain) == [("none", False, False)]
+    assert runs(chain) == [("gelu_tanh", False, False)]
 
 
 def assert_same_pass(model, images, fused_layers=None):

@@ -1,4 +1,4 @@
-"""train.fused_kernels for a script: our Triton kernels for BatchNorm, its activation and the convolutions around it.
+"""train.fused_kernels for a script: our Triton kernels for what surrounds convolutions and matrix products.
 
 torch.fx holds a model's Python values as constants, so the model is traced again when the script changes one.
 """
@@ -28,13 +28,15 @@ _MOST_TRACES = 8
 
 class FusedKernelsSwitch(TracingSwitch):
     name = "fused_kernels"
-    why_idle = "the script called no model with BatchNorm2d on a GPU"
+    why_idle = "the script called no model with Conv2d, BatchNorm2d or LayerNorm on a GPU"
     inside_autocast = check_without_dropout = True
     is_one_node = False
 
     def wrap(self, call: Call, inner: Forward) -> Forward:
-        has_norm = any(type(layer) is nn.BatchNorm2d for layer in call.module.modules())
-        if not has_norm or next(call.module.parameters()).device.type != DEVICE_TYPE:
+        if (
+            not any(map(_may_be_fused, call.module.modules()))
+            or next(call.module.parameters()).device.type != DEVICE_TYPE
+        ):
             return inner
         fused = _FusedModel(self.key, call, inner)
         self._replaced_layers = fused.fusion.state.ran
@@ -46,6 +48,11 @@ class FusedKernelsSwitch(TracingSwitch):
         else:
             self.why_idle = "no kernel suits the model's layers"
         del self._replaced_layers
+
+
+def _may_be_fused(layer: nn.Module) -> bool:
+    """Many scripts have a LayerNorm class of their own, which calls `functional.layer_norm`."""
+    return isinstance(layer, nn.Conv2d | nn.BatchNorm2d | nn.LayerNorm) or "LayerNorm" in type(layer).__name__
 
 
 class _FusedModel:
