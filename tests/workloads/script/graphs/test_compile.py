@@ -204,9 +204,10 @@ def test_inductor_draws_eagers_dropout_masks(same_as_eager):
 @pytest.mark.gpu
 def test_inductors_kernels_inside_a_cuda_graph(same_as_eager):
     def loss_of(model, batch, step):
-        return squared(model, batch, step) if step < 6 else gradient_penalty(model, batch)
+        # An input that began to need gradients would get a compilation of its own, and miss the graph.
+        return squared(model, batch.requires_grad_(), step) if step < 6 else gradient_penalty(model, batch)
 
     before = compilation_so_far().graphs
     run = same_as_eager(lambda: train(Net(with_dropout), "cuda", loss_of), 1e-3, compile=True, cuda_graph=True)
-    assert run.results["compile"].acted and run.replays == 4, run.results
+    assert run.results["compile"].acted and run.replays == 5, run.results
     assert compilation_so_far().graphs - before == 1

@@ -331,9 +331,16 @@ def test_a_pickled_model_holds_nothing_of_ours(device, run_with):
 
 
 def test_the_scripts_own_profiler_keeps_running(device, run_with):
+    def marker():
+        """It calls nothing, as Python 3.12.3's cProfile loses count of the callers of a pybind11 method."""
+
+    def loss_of(model, batch, step):
+        marker()
+        return squared(model, batch, step)
+
     with cProfile.Profile() as profile:
-        assert_replayed(run_with(lambda: train(Net(), device), cuda_graph=True), 6, 1)
-    assert [one.callcount for one in profile.getstats() if one.code is squared.__code__] == [8]
+        assert_replayed(run_with(lambda: train(Net(), device, loss_of), cuda_graph=True), 6, 1)
+    assert [one.callcount for one in profile.getstats() if one.code is marker.__code__] == [8]
 
 
 @pytest.mark.gpu
