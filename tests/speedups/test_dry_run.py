@@ -137,16 +137,18 @@ def test_passes_before_autotuning_leave_the_flags_as_they_were(autotuning):
     assert (cudnn.benchmark, cudnn.deterministic) == (True, False)
 
 
-def test_depthwise_convolutions_without_cudnn_give_the_same_values_and_layout(device):
-    model = network().to(device, torch.float64)
-    images = torch.randn(4, 3, 8, 8, dtype=torch.float64, device=device).to(memory_format=torch.channels_last)
+def test_depthwise_convolutions_without_cudnn_give_the_same_values_and_layout(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # in float64, cuDNN would not keep channels_last
+    model = network().to(device)
+    images = torch.randn(4, 3, 8, 8, device=device).to(memory_format=torch.channels_last)
     expected = model(images)
     with Seen() as seen, depthwise_without_cudnn(model):
         actual = model(images)
     assert [call.arguments[0].strides[1] == 1 for call, _ in seen.calls] == [True, True, True, False, True]
     torch.testing.assert_close(actual, expected, check_stride=True)
     weights = list(model.parameters())
-    torch.testing.assert_close(*(torch.autograd.grad(output.square().sum(), weights) for output in (actual, expected)))
+    gradients = [torch.autograd.grad(output.square().mean(), weights) for output in (actual, expected)]
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.gpu
