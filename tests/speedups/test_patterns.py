@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torchvision import models
 
+from windtunnel.speedups.channels_last import to_channels_last
 from windtunnel.speedups.errors import CannotUse
 from windtunnel.speedups.fused_kernels.checks import FusionCheck
 from windtunnel.speedups.fused_kernels.switch import Fusion
@@ -20,7 +21,8 @@ from windtunnel.workloads.classifier.training.evaluation import evaluating
 
 def assert_same_model(model, device, layers, shape=(2, 8, 6, 6)):
     """In training, and then in evaluation with the statistics that training has left."""
-    model, images = model.to(device, memory_format=torch.channels_last), torch.randn(shape, device=device)
+    to_channels_last(model.to(device))
+    images = torch.randn(shape, device=device)
     plain = assert_same_pass(model, images, layers)
     with Fusion(model.eval(), None).applied(), torch.inference_mode():
         torch.testing.assert_close(model(images.clone()), plain.eval()(images.clone()), rtol=2e-3, atol=2e-4)

@@ -6,6 +6,7 @@ import torch
 from harness import assert_near
 from speedups.test_norm import random_images, random_layer
 
+from windtunnel.speedups.channels_last import average_pool_gradient, repair_average_pooling
 from windtunnel.speedups.kernels import bias, pool
 from windtunnel.speedups.kernels.pool import Window
 
@@ -42,7 +43,23 @@ def random_window(seed):
 def test_any_window_pools_as_in_pytorch(device, seed):
     window, features = random_window(seed), random_images((2, 8, 5, 6), device, torch.float16).round() - 3  # with ties
     assert pool.takes(features, window)
-    compare(lambda x: pool.fused(x, window), lambda x: pool.reference(x, window), [features], torch.float16)
+    compare(
+        lambda x: pool.fused(x, window), lambda x: pool.reference(x.cpu(), window).to(device), [features], torch.float16
+    )
+
+
+@pytest.mark.parametrize("seed", [1, 3, 7])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_pytorchs_average_pool_has_the_cpus_gradient_once_repaired(device, seed, layout):
+    window, features = random_window(seed), torch.randn(2, 8, 5, 6).contiguous(memory_format=layout).requires_grad_()
+    output = pool.reference(features, window)
+    (right,) = torch.autograd.grad(output, features, arriving := torch.randn_like(output))
+    if device.type == "cuda":
+        repair_average_pooling()
+        (ours,) = torch.autograd.grad(pool.reference(own := features.to(device), window), own, arriving.to(device))
+    else:
+        ours = average_pool_gradient(arriving, features, *window[:4], window.counts_padding, None)
+    torch.testing.assert_close(ours.cpu(), right, check_stride=True)
 
 
 def test_the_output_has_pytorchs_size():

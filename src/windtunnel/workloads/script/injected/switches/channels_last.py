@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from windtunnel.speedups.channels_last import repair_average_pooling
 from windtunnel.speedups.errors import CannotUse
 from windtunnel.speedups.model_state.search import Search
 from windtunnel.speedups.model_state.state import describe
@@ -55,6 +56,7 @@ class ChannelsLastSwitch(CallSwitch):
             if as_written.in_nhwc:
                 self.why_idle = "the script already uses channels_last"
             return inner
+        repair_average_pooling()
         hooked: list[nn.Module] = []  # those whose input does not descend from an image, as in a decoder
 
         def forward(*args: Any, **kwargs: Any) -> Any:
