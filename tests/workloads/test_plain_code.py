@@ -1,3 +1,4 @@
+import gc
 import itertools
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def run(code, epochs=15):
 
     model = Net(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(16, 2))
     exec(code, namespace := {})
+    gc.collect()  # a loader's worker would crash if it freed an earlier test's CUDA graph
     namespace["train"](model, dataset, loss_function, epochs)
     return model, losses, dtypes
 

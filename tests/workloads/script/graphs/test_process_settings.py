@@ -1,12 +1,17 @@
-"""The settings of PyTorch that a switch changes for the whole process."""
+"""What a switch changes for the whole process, and for those that the script forks."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
 from script_loops import Net, squared, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from windtunnel.workloads.script.injected.switches.cuda_graph.gpu import Gpu
 
 
 def test_under_a_graph_the_backward_pass_runs_in_the_scripts_thread(device, run_with):
@@ -23,6 +28,37 @@ def test_under_a_graph_the_backward_pass_runs_in_the_scripts_thread(device, run_
 
     assert run_with(script, cuda_graph=True).values == ({threading.current_thread()}, False)
     assert torch.autograd.is_multithreading_enabled()
+
+
+def test_a_loaders_worker_frees_no_graph(device, run_with, monkeypatch):
+    graphs, capture = [], Gpu.capture
+
+    def remembering(*args):
+        graph, result = capture(*args)
+        graphs.append(weakref.ref(graph))
+        return graph, result
+
+    def count_graphs(_):
+        gc.unfreeze()
+        gc.collect()
+        return sum(graph() is not None for graph in graphs)
+
+    def script():
+        train(Net(), device)
+        gpu = Gpu(device)
+        with gpu.side_stream():
+            garbage = [gpu.capture(lambda: torch.ones(1, device=device), torch.cuda.graph_pool_handle())]
+        garbage.append(garbage)
+        del garbage
+        return next(iter(DataLoader([0], num_workers=1, collate_fn=count_graphs)))
+
+    monkeypatch.setattr(Gpu, "capture", remembering)
+    gc.collect()  # the graphs of other tests
+    gc.disable()
+    try:
+        assert run_with(script, cuda_graph=True).values == len(graphs) == 3
+    finally:
+        gc.enable()
 
 
 class CheckpointedAttention(nn.Module):

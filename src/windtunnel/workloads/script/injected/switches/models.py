@@ -36,6 +36,7 @@ class Models:
     def __init__(self, switches: list[CallSwitch | FlagSwitch]) -> None:
         self._switches = switches
         self._known: dict[int, SwitchedModel | None] = {}  # by id(); None for a module that runs as written
+        self._inherited: list[dict[int, SwitchedModel | None]] = []
         self._found = 0
         self._wrapped_classes: set[type] = set()
         self._passing_through = False  # while a model's call is under way, and in a forked process
@@ -49,6 +50,8 @@ class Models:
     def _after_fork(self) -> None:
         self._passing_through = False  # a forked rank trains, and a forked loader worker is recognised later
         self._thread = threading.get_ident()
+        # The parent's models stay alive, because freeing their CUDA graphs would crash a child.
+        self._inherited.append(self._known)
         self._known = dict.fromkeys(self._known)
 
     def _intercepting(self, own: Forward) -> Forward:

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import gc
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 
 DEVICE_TYPE = "cuda"
 Result = TypeVar("Result")
+
+# A forked loader worker would crash if it collected a graph that was garbage in its parent. So it holds them all.
+_graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+_held_over_fork: list[torch.cuda.CUDAGraph] = []
+os.register_at_fork(before=lambda: _held_over_fork.extend(_graphs), after_in_parent=_held_over_fork.clear)
 
 
 class Gpu:
@@ -85,6 +92,7 @@ class Gpu:
 
 
 def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    _graphs.add(graph)
     # The generator's state on the GPU is made here, and replays outside inference mode write to it.
     with torch.inference_mode(False):
         # The pinning thread and NCCL's watchdog call CUDA meanwhile, which the default mode would forbid.
