@@ -179,6 +179,34 @@ def test_the_warm_up_passes_a_right_kernel_and_refuses_a_wrong_one(device, monke
         check.check_kernels(forward)
 
 
+@pytest.mark.gpu
+def test_a_whole_densenet_passes_the_warm_up_in_bfloat16():
+    """Only BatchNorms read its stem, so the stem's gradient is what is left when large sums cancel."""
+    torch.manual_seed(0)
+    model = models.densenet121(num_classes=10).to("cuda", memory_format=torch.channels_last)
+    images = functional.interpolate(torch.randn(64, 3, 8, 8, device="cuda"), size=224, mode="bilinear")
+    labels, fusion = torch.randint(10, (64,), device="cuda"), Fusion(model, None)
+
+    def forward():
+        with fusion.applied(), torch.autocast("cuda", torch.bfloat16):
+            logits = model(images.contiguous(memory_format=torch.channels_last))
+        return logits, functional.cross_entropy(logits.float(), labels)
+
+    FusionCheck(fusion, partial(evaluating, model), ModelState(model, copy_tensors=True)).check_kernels(forward)
+    assert all(layer in fusion.state.ran for layer in model.modules() if isinstance(layer, nn.BatchNorm2d))
+
+
+def test_a_mean_gradient_below_the_rounding_step_is_still_taken_out(device):
+    """BatchNorm's input gradients add up to 0. In a large batch, what it subtracts for that is tiny beside each."""
+    piece, arriving = torch.randn(2, 4, 8, 16, 32, device=device)
+    arriving = arriving - arriving.mean((0, 2, 3), keepdim=True) + 1e-4
+    layer, piece = nn.BatchNorm2d(8).to(device), (3 * piece).half().requires_grad_()
+    centred = functional.batch_norm(piece.detach().float(), None, None, training=True)
+    arriving = (arriving - centred * (arriving * centred).mean((0, 2, 3), keepdim=True)).half()
+    concat_norm.Concatenation(8).normalised([piece], layer, "none").backward(arriving)
+    assert piece.grad.double().sum().abs() < 0.1 * arriving.double().sum() / 3
+
+
 def test_tensors_without_a_version_are_left_to_pytorch():
     shared, layer = concat_norm.Concatenation(8), nn.BatchNorm2d(8)
     assert shared.takes([torch.zeros(2, 8, 2, 2)], layer)

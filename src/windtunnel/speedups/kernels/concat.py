@@ -20,7 +20,7 @@ from windtunnel.speedups.kernels.activation import activated
 from windtunnel.speedups.kernels.tiles import CHANNELS, FOLD, each_channel, folded, own_tile
 
 SIZES = ("rows", "groups", "pitch", "parts")
-_ROWS, _PROGRAMS = 64, 8  # of a tile, and for each multiprocessor
+_ROWS, _PROGRAMS = 64, 4  # of a tile, and for each multiprocessor
 
 
 def reference(pieces: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor:

@@ -18,7 +18,7 @@ from windtunnel.speedups.kernels import concat_norm_kernels as kernels
 from windtunnel.speedups.kernels.activation import Activation
 
 _ROWS = 64
-_APPENDING, _ACCUMULATING = (128, 4), (32, 5)  # a tile's rows, and the programs for each multiprocessor
+_APPENDING, _ACCUMULATING = (128, 4), (64, 3)  # a tile's rows, and the programs for each multiprocessor
 
 
 class Concatenation:

@@ -8,6 +8,9 @@ from windtunnel.speedups.kernels.norm_forward import both_totals
 from windtunnel.speedups.kernels.tiles import CHANNELS, FOLD, each_channel, folded, own_tile
 
 _SIZES = ("rows", "groups", "pitch", "parts", "adds")
+# `accumulated` holds the gradient times this. The statistics' share, which is added last, is often smaller than a
+# rounding step of half precision. Added to a value that half precision holds exactly, it would always be rounded away.
+_OFF_GRID = tl.constexpr(0.618034)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -133,7 +136,7 @@ def accumulate(
         gradient = tl.load(grad_output + row * channels + channel[None, :], inside, 0.0).to(tl.float32)
         before = tl.load(accumulated + at, inside & (adds != 0), 0.0).to(tl.float32)
         gradient = tl.where(inside, activation_backward(gradient, centred * scale + bias, ACTIVATION), 0.0)
-        tl.store(accumulated + at, before + gradient * scale, inside)
+        tl.store(accumulated + at, before + gradient * (scale * _OFF_GRID), inside)
         total += folded(gradient)
         products += folded(gradient * centred)
     tl.store(sums + channel * parts + part, tl.sum(total, 0), channel < channels)
@@ -184,7 +187,7 @@ def piece_gradient(
     row = tile * ROWS + tl.arange(0, ROWS)[:, None]
     inside, at = (row < rows) & (channel[None, :] < channels), row * (pitch * GROUP) + channel[None, :]
     centred = tl.load(joined + at, inside).to(tl.float32) - each_channel(means, channel, channels)
-    gradient, share = tl.load(accumulated + at, inside).to(tl.float32), 1.0 / rows
+    gradient, share = tl.load(accumulated + at, inside).to(tl.float32) * (1 / _OFF_GRID), 1.0 / rows
     gradient += each_channel(of_means, channel, channels) * share
     gradient += centred * (each_channel(of_variances, channel, channels) * (2 * share))
     tl.store(leaving + row * channels + channel[None, :], gradient, inside)

@@ -1,4 +1,4 @@
-"""Depthwise convolutions of 3 x 3, 5 x 5 and 7 x 7 with a stride of 1 or 2, padded by half the filter."""
+"""Depthwise convolutions of 3 x 3 and 5 x 5 with a stride of 1 or 2, and of 7 x 7, padded by half the filter."""
 
 from typing import Any, NamedTuple
 
@@ -13,18 +13,18 @@ from windtunnel.speedups.kernels import depthwise_strips, tiles
 class Tiling(NamedTuple):
     columns: int  # of a thread's strip, in the smaller of the input and the output
     channels: int  # of a thread
-    warps: int  # for each multiprocessor: with fewer strips than fill these, the rows are cut into chunks
+    registers: int | None = None  # a limit for the filters' gradient, so that a multiprocessor holds 12 warps
 
 
-# By the filter's size and the stride.
+# By the filter's size and the stride. Each of these was faster than cuDNN on an H100.
 TILINGS = {
-    (3, 1): Tiling(7, 2, 16),
-    (3, 2): Tiling(4, 2, 16),
-    (5, 1): Tiling(7, 1, 12),
-    (5, 2): Tiling(4, 2, 12),
-    (7, 1): Tiling(7, 1, 8),
-    (7, 2): Tiling(4, 1, 8),
+    (3, 1): Tiling(7, 2),
+    (3, 2): Tiling(4, 2),
+    (5, 1): Tiling(7, 1),
+    (5, 2): Tiling(4, 2, 168),
+    (7, 1): Tiling(7, 1, 168),
 }
+_FILLING_WARPS = 8  # for each multiprocessor: with fewer strips than fill these, the rows are cut into chunks
 _WARPS = 2  # of a program
 _FEWEST_ROWS = 7  # of a chunk, which also reads the rows around it
 
@@ -62,7 +62,7 @@ def _launch(source: Tensor, output: Tensor, size: int, stride: int) -> tuple[tup
     tiling = TILINGS[size, stride]
     strips, block = cdiv(min(width, out_width), tiling.columns), 32 * _WARPS * tiling.channels
     programs = cdiv(images * strips * channels, block)
-    filling = cdiv(tiling.warps * tiles.multiprocessors(source.device), programs * _WARPS)
+    filling = cdiv(_FILLING_WARPS * tiles.multiprocessors(source.device), programs * _WARPS)
     chunk = max(cdiv(out_height, filling), _FEWEST_ROWS)
     sizes = {"height": height, "width": width, "out_height": out_height, "out_width": out_width}
     counts = {"images": images, "groups": channels // tiling.channels, "strips": strips, "chunk": chunk}
@@ -94,7 +94,9 @@ class _Depthwise(torch.autograd.Function):
         if any(context.needs_input_grad[1:3]):
             grid, arguments = _launch(source, grad_output, size, stride)
             sums = source.new_empty((grid[1] * count * arguments["strips"], size**2 + 1, channels), dtype=torch.float32)
-            depthwise_strips.sum_filter_gradients[grid](source, grad_output, sums, STRIDE=stride, **arguments)
+            depthwise_strips.sum_filter_gradients[grid](
+                source, grad_output, sums, STRIDE=stride, maxnreg=TILINGS[size, stride].registers, **arguments
+            )
             totals = sums.sum(0)
             of_weight = totals[:-1].t().reshape(channels, 1, size, size)
             of_bias = totals[-1] if context.needs_input_grad[2] else None
