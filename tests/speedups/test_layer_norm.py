@@ -116,9 +116,7 @@ def compare_mlp(device, half, shape, hidden, activation):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("inputs", "hidden", "activation"), [(72, 136, "gelu"), (12, 70, "gelu_tanh")])
-def test_an_mlp_has_pytorchs_values_and_gradients_in_the_epilogue_and_out_of_it(
-    device, half, inputs, hidden, activation
-):
+def test_an_mlp_has_pytorchs_values_and_gradients(device, half, inputs, hidden, activation):
     compare_mlp(device, half, (3, 47, inputs), hidden, activation)
 
 

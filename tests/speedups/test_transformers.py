@@ -195,6 +195,8 @@ def attends_without_naming_the_weights(net, x):
         lambda net, x: net.norm(net.attention(x, x.flip(0), x)[0]),
         lambda net, x: net.norm(net.attention(x, x, x, attn_mask=x[:4, 0, :4])[0]),
         lambda net, x: net.norm(x + net.per_token * net.linear(x)),
+        lambda net, x: net.norm((y := net.linear(x)) + net.scale * y),
+        lambda net, x: net.norm((y := net.linear(x) * net.scale) + y * net.per_token),
         lambda net, x: net.norm(x[:1] + net.linear(x)),
         lambda net, x: net.norm(torch.add(x, net.linear(x), alpha=3)),
         lambda net, x: net.norm(x.shape[0] + net.linear(x)),

@@ -1,7 +1,7 @@
 """A Linear that makes queries, keys and values, and self-attention over them, for short sequences without a mask.
 
-The libraries' kernels pad such a sequence to large tiles, and give three gradients that must then be joined. These read
-and write the Linear's own layout, and sum its bias's gradient as they go.
+cuDNN's attention is about as fast, but gives three gradients that must then be joined. These kernels read and write
+the Linear's own layout, and sum its bias's gradient as they go.
 """
 
 from typing import Any
@@ -14,10 +14,7 @@ from triton import cdiv
 from windtunnel.speedups.kernels import attention_kernels, column_sums, linear, tiles
 
 _MOST_TOKENS, _DEPTHS = 320, (32, 64)
-_OWN = 64
-_FORWARD = {"STEP": 64, "num_warps": 4, "num_stages": 2}
-_QUERIES = {"STEP": 64, "num_warps": 4, "num_stages": 2}
-_KEYS = {"STEP": 32, "num_warps": 4, "num_stages": 2}
+_OWN, _TILING = 64, {"STEP": 32, "num_warps": 4, "num_stages": 3}
 
 
 def takes(features: Any, weight: Tensor, bias: Tensor | None, heads: int) -> bool:
@@ -37,10 +34,10 @@ def fused(features: Tensor, weight: Tensor, bias: Tensor | None, heads: int, dty
     return output.unflatten(0, features.shape[:2])
 
 
-def _launch(kernel: Any, tiling: dict[str, int], packed: Tensor, *others: Tensor, tokens: int, heads: int) -> None:
+def _launch(kernel: Any, packed: Tensor, *others: Tensor, tokens: int, heads: int) -> None:
     depth = packed.shape[1] // (3 * heads)
     programs = len(packed) // tokens * heads * cdiv(tokens, _OWN)
-    kernel[(programs,)](packed, *others, depth**-0.5, tokens, heads, depth, _OWN, **tiling)
+    kernel[(programs,)](packed, *others, depth**-0.5, tokens, heads, depth, _OWN, **_TILING)
 
 
 class _Attention(torch.autograd.Function):
@@ -50,7 +47,7 @@ class _Attention(torch.autograd.Function):
         packed = linear.product(features, half, bias)
         output = packed.new_empty((len(packed), len(weight) // 3))
         log_sums = packed.new_empty(len(packed) // tokens * heads * cdiv(tokens, _OWN) * _OWN, dtype=torch.float32)
-        _launch(attention_kernels.attend, _FORWARD, packed, output, log_sums, **context.sizes)
+        _launch(attention_kernels.attend, packed, output, log_sums, **context.sizes)
         context.save_for_backward(features, half, packed, output, log_sums)
         return output
 
@@ -61,8 +58,8 @@ class _Attention(torch.autograd.Function):
         parts = len(packed) // sizes["tokens"] * cdiv(sizes["tokens"], _OWN)
         of_packed, sums = torch.empty_like(packed), log_sums.new_empty((parts, len(half)))
         shared = log_sums, of_output.contiguous(), torch.empty_like(log_sums), of_packed, sums
-        _launch(attention_kernels.query_gradient, _QUERIES, packed, output, *shared, **sizes)
-        _launch(attention_kernels.key_and_value_gradients, _KEYS, packed, *shared, **sizes)
+        _launch(attention_kernels.query_gradient, packed, output, *shared, **sizes)
+        _launch(attention_kernels.key_and_value_gradients, packed, *shared, **sizes)
         wanted = context.needs_input_grad
         of_weight = linear.weight_gradient(of_packed, features) if wanted[1] else None
         of_bias = column_sums.totals(sums) if wanted[2] else None

@@ -19,7 +19,7 @@ from windtunnel.speedups.kernels import column_sums, layer_norm_kernels, operand
 MOST_CHANNELS = 4096  # a program holds a whole row in its registers
 _COLUMNS = 128  # of a tile, where no LayerNorm needs whole rows
 _PER_THREAD, _WARPS = 16, 4
-_PROGRAMS, _STAGES = 4, 1  # of the backward pass, for each multiprocessor
+_PROGRAMS = 4  # of the backward pass, for each multiprocessor
 
 
 class Branch(NamedTuple):
@@ -132,7 +132,8 @@ class _AddNorm(torch.autograd.Function):
             *(of_stream, of_output, stream, statistics, weight, scaled, branch_bias, scale, noise),
             *(of_residual, of_branch, *(next(slots) if wanted else None for wanted in summed)),
             *(rows, sharing, parts, sum(summed) * tiling["groups"]),
-            **tiling | {"FOLD": fold, "STAGES": _STAGES},
+            FOLD=fold,
+            **tiling,
         )
         totals = iter(column_sums.totals(sums) if any(summed) else ())
         of_bias, of_scale, *of_norm = (next(totals) if wanted else None for wanted in summed)

@@ -103,7 +103,6 @@ def gradients(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     FOLD: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """Each of `parts` programs writes its share of the four vectors' gradients."""
     width = groups * GROUP
@@ -115,7 +114,7 @@ def gradients(
         weights = _each_row(weight, column, width, ROWS)
     if scale is not None:
         scales = _each_row(scale, column, width, ROWS)
-    for tile in tl.range(part, tl.cdiv(rows, ROWS), parts, num_stages=STAGES):
+    for tile in range(part, tl.cdiv(rows, ROWS), parts):
         row = tile * ROWS + tl.arange(0, ROWS)[:, None]
         inside, at = (row < rows) & (column[None, :] < width), row * width + column[None, :]
         # All loads come first, as none is moved across the barrier of a sum.

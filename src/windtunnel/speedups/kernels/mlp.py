@@ -1,23 +1,23 @@
 """Linear, activation, Linear under autocast.
 
 The hidden layer is the widest tensor of a transformer. Its bias, its activation and the bias's gradient take one pass
-in each direction, or none where they are the epilogue of a matrix product.
+in each direction. Only the values before the activation are kept: the backward kernel writes the others again.
 """
 
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from triton import cdiv
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from windtunnel.speedups.kernels import column_sums, linear, mlp_kernels, tiles
-from windtunnel.speedups.kernels.activation import Activation
+from windtunnel.speedups.kernels import column_sums, linear, tiles
+from windtunnel.speedups.kernels.activation import Activation, activated, activation_backward
+from windtunnel.speedups.kernels.tiles import CHANNELS, FOLD, SIZES, each_channel, folded, own_tile
 
-_ROWS, _PROGRAMS = 32, 8
-_PRODUCT = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
-_MOST_INPUTS = 384  # with more, cuBLAS's product and a separate pass are faster than our product
+_ROWS, _PROGRAMS = 32, 6  # a tile's rows, and the backward programs that fit a multiprocessor's registers
 
 
 def takes(features: Any, first: nn.Linear, second: nn.Linear) -> bool:
@@ -34,55 +34,6 @@ def fused(
     return linear.shaped_like(features, output)
 
 
-def _in_epilogue(narrow: Tensor, width: int) -> bool:
-    """Return whether to use our product. It needs Hopper's copy engine, whose rows start at multiples of 16 bytes."""
-    aligned = narrow.shape[1] % 8 == width % 8 == narrow.data_ptr() % 16 == 0
-    return tiles.on_hopper(narrow) and aligned and narrow.shape[1] <= _MOST_INPUTS
-
-
-def _tiled(matrix: Tensor, *sides: str) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(matrix, [_PRODUCT[side] for side in sides])
-
-
-def _hidden(features: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> tuple[Tensor, Tensor]:
-    """Return the product without its bias, and the activation."""
-    (rows, depth), width = features.shape, len(weight)
-    hidden = features.new_empty((rows, width))
-    if _in_epilogue(features, width):
-        product = torch.empty_like(hidden)
-        mlp_kernels.multiply_and_activate[(cdiv(rows, _PRODUCT["ROWS"]) * cdiv(width, _PRODUCT["COLUMNS"]),)](
-            *(_tiled(features, "ROWS", "DEPTH"), _tiled(weight, "COLUMNS", "DEPTH"), bias),
-            *(_tiled(product, "ROWS", "COLUMNS"), _tiled(hidden, "ROWS", "COLUMNS"), depth, width, activation),
-            **_PRODUCT,
-        )
-    else:
-        product = torch.mm(features, weight.T)
-        grid = (cdiv(rows, _ROWS) * tiles.channel_blocks(width),)
-        mlp_kernels.activate[grid](product, bias, hidden, rows, width, activation, _ROWS)
-    return product, hidden
-
-
-def _hidden_gradient(
-    of_output: Tensor, weight: Tensor, product: Tensor, bias: Tensor | None, activation: Activation
-) -> tuple[Tensor, Tensor]:
-    """Return the gradient before the activation, and partial sums of its columns."""
-    (rows, depth), width = of_output.shape, product.shape[1]
-    if _in_epilogue(of_output, width):
-        gradient = torch.empty_like(product)
-        sums = product.new_empty((cdiv(rows, _PRODUCT["ROWS"]), width), dtype=torch.float32)
-        mlp_kernels.multiply_by_slope[(len(sums) * cdiv(width, _PRODUCT["COLUMNS"]),)](
-            *(_tiled(of_output, "ROWS", "DEPTH"), _tiled(weight, "DEPTH", "COLUMNS"), bias),
-            *(_tiled(product, "ROWS", "COLUMNS"), _tiled(gradient, "ROWS", "COLUMNS"), sums, depth, width, activation),
-            **_PRODUCT,
-        )
-    else:
-        gradient, blocks = torch.mm(of_output, weight), tiles.channel_blocks(width)
-        parts = min(cdiv(_PROGRAMS * tiles.multiprocessors(product.device), blocks), cdiv(rows, _ROWS))
-        sums = product.new_empty((parts, width), dtype=torch.float32)
-        mlp_kernels.apply_slope[(parts * blocks,)](gradient, product, bias, sums, rows, parts, width, activation, _ROWS)
-    return gradient, sums
-
-
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -94,22 +45,89 @@ class _Mlp(torch.autograd.Function):
         second_bias: Tensor | None,
         activation: Activation,
     ) -> Tensor:
-        first, second = (linear.as_rows(weight, features.dtype) for weight in (first, second))
-        product, hidden = _hidden(features, first, bias, activation)
-        context.save_for_backward(features, first, bias, second, product, hidden)
+        first, second = first.to(features.dtype), second.to(features.dtype)
+        product = torch.mm(features, first.T)
+        (rows, width), hidden = product.shape, torch.empty_like(product)
+        grid = (cdiv(rows, _ROWS) * tiles.channel_blocks(width),)
+        _activate[grid](product, bias, hidden, rows, width, activation, _ROWS)
+        context.save_for_backward(features, first, bias, second, product)
         context.activation = activation
         return linear.product(hidden, second, second_bias)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
-        (features, first, bias, second, product, hidden), wanted = context.saved_tensors, context.needs_input_grad
-        of_output = of_output.contiguous()
-        of_second = linear.weight_gradient(of_output, hidden) if wanted[3] else None
-        of_second_bias = linear.bias_gradient(of_output) if wanted[4] else None
-        if not any(wanted[:3]):
-            return None, None, None, of_second, of_second_bias, None
-        gradient, sums = _hidden_gradient(of_output, second, product, bias, context.activation)
-        of_first = linear.weight_gradient(gradient, features) if wanted[1] else None
-        of_bias = column_sums.totals(sums) if wanted[2] else None
-        return torch.mm(gradient, first) if wanted[0] else None, of_first, of_bias, of_second, of_second_bias, None
+        (features, first, bias, second, product), wanted = context.saved_tensors, context.needs_input_grad
+        (rows, width), of_output = product.shape, of_output.contiguous()
+        gradient, blocks = torch.mm(of_output, second), tiles.channel_blocks(width)
+        parts = min(max(_PROGRAMS * tiles.multiprocessors(product.device) // blocks, 1), cdiv(rows, _ROWS))
+        sums = product.new_empty((parts, width), dtype=torch.float32)
+        hidden = torch.empty_like(product) if wanted[3] else None
+        _apply_slope[(parts * blocks,)](
+            gradient, product, bias, hidden, sums, rows, parts, width, context.activation, _ROWS
+        )
+        of_second = None if hidden is None else linear.weight_gradient(of_output, hidden)
+        del hidden
+        return (
+            torch.mm(gradient, first) if wanted[0] else None,
+            linear.weight_gradient(gradient, features) if wanted[1] else None,
+            column_sums.totals(sums) if wanted[2] else None,
+            of_second,
+            linear.bias_gradient(of_output) if wanted[4] else None,
+            None,
+        )
+
+
+@triton.jit
+def _biased(product: tl.tensor, bias: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    values = product.to(tl.float32)
+    if bias is not None:
+        values += each_channel(bias, channel, channels)
+    return values
+
+
+@triton.jit(do_not_specialize=SIZES)
+def _activate(
+    product: tl.tensor,
+    bias: tl.tensor,
+    hidden: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Starts at the last rows, which the product has just left in the cache."""
+    tile, channel = own_tile(channels)
+    row = (tl.cdiv(rows, ROWS) - 1 - tile) * ROWS + tl.arange(0, ROWS)[:, None]
+    inside, at = (row < rows) & (channel[None, :] < channels), row * channels + channel[None, :]
+    z = _biased(tl.load(product + at, inside, 0.0), bias, channel, channels)
+    tl.store(hidden + at, activated(z, ACTIVATION), inside)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def _apply_slope(
+    gradient: tl.tensor,
+    product: tl.tensor,
+    bias: tl.tensor,
+    hidden: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    parts: tl.tensor,
+    channels: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Turns the gradient after the activation into that before it, in place, and writes `hidden` again."""
+    part, channel = own_tile(channels)
+    total, tiles = tl.zeros((FOLD, CHANNELS), tl.float32), tl.cdiv(rows, ROWS)
+    for tile in range(part, tiles, parts):
+        row = (tiles - 1 - tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        inside, at = (row < rows) & (channel[None, :] < channels), row * channels + channel[None, :]
+        arriving = tl.load(gradient + at, inside, 0.0).to(tl.float32)
+        z = _biased(tl.load(product + at, inside, 0.0), bias, channel, channels)
+        leaving = activation_backward(arriving, z, ACTIVATION)
+        tl.store(gradient + at, leaving, inside)
+        if hidden is not None:
+            tl.store(hidden + at, activated(z, ACTIVATION), inside)
+        total += folded(leaving)
+    tl.store(sums + part * channels + channel, tl.sum(total, 0), channel < channels)

@@ -72,8 +72,8 @@ def _has_two_operands(node: fx.Node) -> bool:
 def _fuse_addition(editor: Editor, adding: Any) -> None:
     branch_first = adding.args[0] is adding.prev or adding.target is operator.iadd
     operand, residual = adding.args if branch_first else reversed(adding.args)
-    branch, norming = _branch(operand, adding), _norm_after(adding)
-    alone = set(branch.source.users) <= {*branch.run, adding}
+    branch, norming = _branch(operand, residual, adding), _norm_after(adding)
+    alone = branch.source is not residual and set(branch.source.users) <= {*branch.run, adding}
     projection = editor.layer(branch.source, *_PROJECTIONS) if alone else None
     if not (projection or branch.scale or branch.drop or norming):
         return
@@ -122,13 +122,13 @@ def _unpack(call: fx.Node, order: tuple[int, int] = (0, 1)) -> tuple[fx.Node, fx
     return first, second
 
 
-def _branch(operand: fx.Node, adding: fx.Node) -> _Branch:
+def _branch(operand: fx.Node, residual: fx.Node, adding: fx.Node) -> _Branch:
     """Walk back from the addition over what directly precedes it, and is read by nothing else."""
     branch = _Branch(operand, [])
     while True:
         node: Any = branch.source
         after = [*branch.run, adding]
-        if node.next is not after[0] or not set(node.users) <= set(after):
+        if node is residual or node.next is not after[0] or not set(node.users) <= set(after):
             return branch
         run, step = [node], None
         if (drop := drop_of(node)) is not None:
