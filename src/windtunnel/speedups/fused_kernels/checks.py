@@ -57,6 +57,11 @@ class FusionCheck:
         if not torch.allclose(plain, traced, rtol=1e-3, atol=0, equal_nan=True):
             raise CannotUse(KEY, "its forward pass gives other logits once torch.fx has traced it")
 
+    def run_plainly(self, forward: Forward) -> None:
+        """Run the plain model once, so that what it caches for this shape does not come from a dry run."""
+        with self._without_kernels("plain"), same_random_numbers(self._device):
+            forward()
+
     def run_kernels(self, forward: Forward, training: bool = True) -> None:
         """Run the kernels' half of `check_kernels`, for a dry run."""
         try:

@@ -3,6 +3,9 @@
 import pytest
 from harness import assert_same_training
 
+from windtunnel.launch.ranks import Ranks
+from windtunnel.workloads.classifier.training.fusion_warm_up import warm_up_fusion
+
 
 @pytest.mark.slow
 def test_a_trial_with_the_kernels_is_the_plain_one(harness, device):
@@ -21,3 +24,33 @@ def test_evaluation_runs_through_the_same_kernels_as_training(harness, device):
     (ran := trainer.objective.fusion.state.ran).clear()
     trainer.evaluate(mixed=True)
     assert sorted(type(layer).__name__ for layer in ran) == ["BatchNorm2d"] * 3 + ["Conv2d"]
+
+
+CACHING_MODEL = """
+from functools import cache
+import torch
+
+@cache
+def nines(count):
+    return torch.conv2d(torch.ones(count, 1, 3, 3), torch.ones(1, 1, 3, 3)).flatten(1)
+
+class Net(torch.nn.Linear):
+    constant = staticmethod(nines)
+
+    def forward(self, images):
+        return super().forward(images.mean((2, 3))) / nines(len(images))
+
+def build(classes):
+    return Net(3, classes)
+"""
+
+
+def test_the_dry_run_leaves_no_made_up_value_in_a_cache_that_the_model_hides(harness, tmp_path, monkeypatch):
+    (tmp_path / "caching.py").write_text(CACHING_MODEL)
+    changes = {"train.fused_kernels": True, "train.amp": "fp32", "train.batch_size": 100}
+    trainer = harness.trainer(changes, f"{tmp_path}/caching.py:build")
+    monkeypatch.setattr(Ranks, "on_gpu", True)  # only a GPU has a dry run
+    warm_up_fusion(trainer, trainer.shapes)
+    sizes = {size for shape in trainer.shapes for size in shape.sizes}
+    assert len(sizes) == 2
+    assert all(trainer.model.constant(size).eq(9).all() for size in sizes)

@@ -48,6 +48,9 @@ def warm_up_fusion(trainer: "Trainer", shapes: list[StepShape]) -> None:
     check = FusionCheck(objective.fusion, partial(evaluating, objective), trainer.initial_state)
     check.check_tracing(forward)
     if trainer.ranks.on_gpu:
+        for size, side in cases:
+            if (size, side) != (usual, None):
+                in_training(check.run_plainly, size, side)
         compile_for(passes(check.run_kernels), trainer.ranks.device, trainer.threads)
     for run in passes(check.check_kernels):
         run()
