@@ -80,6 +80,7 @@ class _Linear(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, *pieces: Tensor) -> tuple[Tensor | None, ...]:
         (features, half), wanted = context.saved_tensors, context.needs_input_grad
+        of_bias: Tensor | None
         if len(pieces) > 1:
             of_output, of_bias = _joined(pieces)
         else:

@@ -76,5 +76,5 @@ def _is_ordinary(layer: Any) -> bool:
     return layer.in_proj_weight is not None and layer.bias_k is None and not layer.add_zero_attn
 
 
-def _ignores_weights(user: fx.Node) -> bool:
+def _ignores_weights(user: Any) -> bool:
     return is_call(user, operator.getitem) and (user.args[1] == 0 or not user.users)
