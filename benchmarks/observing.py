@@ -4,7 +4,7 @@
 
 A plain loop with a DataLoader and an optimiser trains for short epochs, in turn with the injected hooks and without.
 Both run in one process, because the rates of two processes differ by more than the target. The hooks cost the host a
-fixed time for each step, so the small, launch-bound model is the hard case.
+fixed time for each step, so the two launch-bound models are the hard cases.
 """
 
 import argparse
@@ -53,6 +53,11 @@ class RemovableHooks:
 def perceptron() -> tuple[nn.Module, torch.Tensor]:
     layers = [nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)]
     return nn.Sequential(*layers), torch.randn(64, 784)
+
+
+def small_transformer() -> tuple[nn.Module, torch.Tensor]:
+    layers = [nn.TransformerEncoderLayer(64, 4, 256, batch_first=True) for _ in range(4)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 64, 10)), torch.randn(32, 16, 64)
 
 
 def convolutional_network() -> tuple[nn.Module, torch.Tensor]:
@@ -104,7 +109,7 @@ def main() -> None:
     options = parser.parse_args()
     on_gpu = options.device.type == "cuda"
     print(f"{torch.cuda.get_device_name(options.device) if on_gpu else 'CPU'}, torch {torch.__version__}")
-    models = [(perceptron, 40), (convolutional_network, 10)] if on_gpu else [(perceptron, 40)]
+    models = [(perceptron, 40), (small_transformer, 5), (convolutional_network, 10)] if on_gpu else [(perceptron, 40)]
     with tempfile.TemporaryDirectory() as folder:
         files = RunFolder(Path(folder))
         observer = Observer(Instructions(), files, launched_at=time.time())

@@ -1,9 +1,7 @@
-"""Profiles loops whose bottleneck is known. Each profile is printed, and kept with its trace in $OUT if that is set."""
+"""Profiles loops whose bottleneck is known. Run these alone, as other work on the GPU would change it."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
 from observed_runs import observe
@@ -36,13 +34,7 @@ def runs(tmp_path_factory):
         return observe(folder, *command, on_gpu=True, seed=0, profile=case in BOTTLENECKS, **limits)
 
     with ThreadPoolExecutor(len(cases)) as pool:
-        futures = {case: pool.submit(run, case) for case in cases}
-    if os.environ.get("OUT"):
-        with ZipFile(Path(os.environ["OUT"], "script-profiles.zip"), "w", ZIP_DEFLATED) as kept:
-            for case, future in futures.items():
-                for file in () if future.exception() else future.result().folder.iterdir():
-                    kept.write(file, f"{case}/{file.name}")
-    return futures
+        return {case: pool.submit(run, case) for case in cases}
 
 
 def profile_of(runs, case):

@@ -30,7 +30,7 @@ from windtunnel.workloads.script.injected.uncounted import UncountedWork
 
 # After the first steps, quick ones share a mark, which bounds the cost of marking. The marks of a long run move further
 # apart, which bounds their memory.
-_SINGLY_MARKED_STEPS, _MARK_SECONDS, _MARK_SHARE_OF_RUN = 32, 0.02, 1e-4
+_SINGLY_MARKED_STEPS, _MARK_SECONDS, _MARK_SHARE_OF_RUN = 32, 0.05, 1e-4
 _MOST_MARKS = 100_000  # after these, an evaluation no longer gets a mark of its own
 _GPU_PATIENCE = 5.0  # seconds that the last observation waits for the GPU to finish
 _FEWEST_PROBED_STEPS = 6
