@@ -6,7 +6,9 @@ import pytest
 import torch
 from harness import TUNED, assert_same_training
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchvision.models import SwinTransformer
+from users_models import partly_covered
 
 from windtunnel.speedups import compiled_blocks
 from windtunnel.speedups.compile import compilation_so_far
@@ -58,3 +60,20 @@ def test_blocks_that_the_kernels_graph_spans_are_still_compiled_one_by_one():
     model = SwinTransformer([4, 4], 16, [2, 2], [2, 2], [4, 4], num_classes=4)
     kinds = [type(block).__name__ for block in blocks_of(model, torch.randn(2, 3, 32, 32))]
     assert kinds == ["SwinTransformerBlock"] * 4
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_blocks_that_the_backward_pass_runs_again_are_compiled_only_with_their_model(reentrant):
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = partly_covered(4)[3:5]
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=reentrant)
+            return x
+
+    model, images = Checkpointed(), torch.randn(2, 8, 4, 4, requires_grad=True)
+    assert blocks_of(model.blocks, images) == list(model.blocks)
+    assert blocks_of(model, images) == [model]

@@ -99,6 +99,8 @@ class _ByteCounter(TorchDispatchMode):
         self.running: list[nn.Module] = []  # outermost first
         self.products: Counter[nn.Module] = Counter()  # by each module that was running
         self.left: Counter[nn.Module] = Counter()
+        # Under the model's own checkpoint(). The backward pass would run these again uncompiled, with other dropout.
+        self.recomputed: set[nn.Module] = set()
 
     def __torch_dispatch__(self, operator: Any, types: Any, inputs: Any = (), options: Any = None) -> Any:
         result = operator(*inputs, **(options or {}))
@@ -111,6 +113,8 @@ class _ByteCounter(TorchDispatchMode):
 
     def enter(self, module: nn.Module, *_: object) -> None:
         self.running.append(module)
+        if not torch.is_grad_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(True):
+            self.recomputed.add(module)
 
     def leave(self, *_: object) -> None:
         self.running.pop()
@@ -118,7 +122,7 @@ class _ByteCounter(TorchDispatchMode):
     def slow_blocks(self) -> list[nn.Module] | None:
         """Return the innermost blocks with too much left, or None if too much would still be left after them."""
         products, left = self.products, self.left
-        ran = dict.fromkeys(module for module in (*products, *left) if module is not self.model)
+        ran = dict.fromkeys(m for m in (*products, *left) if m is not self.model and m not in self.recomputed)
         innermost = [block for block in ran if not any(part in ran for part in block.modules() if part is not block)]
         slow = [block for block in innermost if left[block] > MOST_LEFT * products[block]]
         still_left = left[self.model] - sum(left[block] for block in slow)

@@ -13,7 +13,8 @@ def combination(on: Iterable[str]) -> str:
 
 def describe(choice: Choice) -> str:
     last = {attempt.on: attempt for attempt in choice.attempts}  # a second launch supersedes one that filled a cache
-    own = _outcome(last.pop(choice.on), choice.steps)
+    own = _outcome([one for one in choice.attempts if one.on == choice.on and one.timing][-1], choice.steps)
+    del last[choice.on]
     others = [f"{combination(on)} ({_outcome(attempt, choice.steps)})" for on, attempt in last.items()]
     against = f" over {'; '.join(others)}" if others else ", as nothing else could gain enough"
     return (
