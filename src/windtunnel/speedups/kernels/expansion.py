@@ -21,7 +21,7 @@ _LEAST_ROWS = 128  # for each input channel: with fewer, the small matrices cost
 _STATISTICS = {"FILTERS": 16, "TERMS": _TERMS, "num_warps": 4, "num_stages": 3}
 _EXPAND = {  # by the input's channels. `programs` is for each multiprocessor, and as many as fit its shared memory
     64: {"ROWS": 64, "STAGES": 3, "num_warps": 4, "programs": 2},
-    128: {"ROWS": 64, "STAGES": 2, "num_warps": 4, "programs": 2},
+    128: {"ROWS": 64, "STAGES": 4, "num_warps": 4, "programs": 1},
     256: {"ROWS": 64, "STAGES": 3, "num_warps": 4, "programs": 1},
 }
 _MOMENTS = {"ROWS": 64, "STAGES": 3, "num_warps": 4, "programs": 2, "widest": 128}

@@ -16,7 +16,7 @@ from triton import cdiv
 from windtunnel.speedups.kernels import norm, pool_kernels, tiles
 
 _ROWS, _CELLS = 16, 16
-_PROGRAMS = 8  # for each multiprocessor, where they add up a bias's gradient
+_PROGRAMS = 6  # for each multiprocessor, where they add up a bias's gradient
 _MOST_PLACES, _MOST_CELL = 49, 16  # of a window and of stride x stride: the backward kernel's code grows with both
 
 
