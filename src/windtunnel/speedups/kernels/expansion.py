@@ -19,7 +19,7 @@ _BLOCK, _TERMS, _MOST_INPUTS = kernels.BLOCK.value, 64, 256
 _LEAST_GROWTH = 4
 _LEAST_ROWS = 128  # for each input channel: with fewer, the small matrices cost more than the passes that they save
 _STATISTICS = {"FILTERS": 16, "TERMS": _TERMS, "num_warps": 4, "num_stages": 3}
-_EXPAND = {  # by the input's channels. `programs` is for each multiprocessor, and as many as fit its shared memory
+_EXPAND = {  # by the input's channels. `programs` is for each multiprocessor, within its shared memory
     64: {"ROWS": 64, "STAGES": 3, "num_warps": 4, "programs": 2},
     128: {"ROWS": 64, "STAGES": 4, "num_warps": 4, "programs": 1},
     256: {"ROWS": 64, "STAGES": 3, "num_warps": 4, "programs": 1},
@@ -137,6 +137,7 @@ class _Expansion(torch.autograd.Function):
         leaving = None
         if context.needs_input_grad[0]:
             leaving, mixed = torch.empty_like(features), torch.mm(through_statistics.T, half, out=half.new_empty(0))
+            # The small term first. Added to the large one once that is rounded, much of it would be rounded away.
             torch.addmm(mixed[inputs], _matrix(features), mixed[:inputs], out=_matrix(leaving))
             _matrix(leaving).addmm_(_matrix(gradient), direct)
         of_residual = gradient if context.needs_input_grad[4] else None
