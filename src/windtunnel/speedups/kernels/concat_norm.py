@@ -69,7 +69,7 @@ class _Append(torch.autograd.Function):
         kernels.append[(parts * tiles.channel_blocks(channels),)](
             piece, joined[:, own], sums, parts=parts, ROWS=_APPENDING[0], **sizes
         )
-        kernels.finalize_moments[(channels,)](piece, sums, *moments[:, own], sizes["rows"], parts, norm._MOST_PARTS)
+        kernels.finalize_moments[(channels,)](piece, sums, *moments[:, own], sizes["rows"], parts, norm.MOST_PARTS)
         context.save_for_backward(joined, moments)
         context.set_materialize_grads(False)
         context.own = own
@@ -130,6 +130,6 @@ class _Normalise(torch.autograd.Function):
         )
         of_weight, of_bias = torch.empty_like(weight), torch.empty_like(bias)
         kernels.finalize_accumulation[(channels,)](
-            sums, moments[1], weight, *of_moments, of_weight, of_bias, eps, parts, norm._MOST_PARTS
+            sums, moments[1], weight, *of_moments, of_weight, of_bias, eps, parts, norm.MOST_PARTS
         )
         return accumulated, of_moments, of_weight, of_bias, None, None

@@ -12,7 +12,7 @@ from triton import cdiv
 from windtunnel.speedups.kernels import norm_backward, norm_forward, tiles
 from windtunnel.speedups.kernels.activation import REFERENCES, Activation
 
-_ROWS, _POOLED_ROWS, _MOST_PARTS = 64, 32, 1024
+_ROWS, _POOLED_ROWS, MOST_PARTS = 64, 32, 1024
 # A tile's rows, and the programs for each multiprocessor: enough loads in flight, in the registers that there are.
 _MOMENTS, _POOLED_MOMENTS, _GRADIENTS = (128, 6), (32, 6), (32, 5)
 
@@ -86,7 +86,7 @@ def statistics(
     mean, variance = torch.empty_like(layer.weight), torch.empty_like(layer.weight)
     counted = layer.num_batches_tracked, float(layer.momentum)
     norm_forward.finalize_statistics[(channels,)](
-        features, sums, mean, variance, *running, *counted, rows, parts, _MOST_PARTS, skipped_bias
+        features, sums, mean, variance, *running, *counted, rows, parts, MOST_PARTS, skipped_bias
     )
     return mean, variance
 
@@ -102,7 +102,7 @@ def parameter_gradients(
         **tiles.grouped(channels) | {"parts": parts, "ROWS": _GRADIENTS[0], "ACTIVATION": activation},
     )
     of_weight, of_bias = torch.empty_like(state[0]), torch.empty_like(state[0])
-    norm_backward.finalize_gradients[(channels,)](sums, state[1], of_weight, of_bias, eps, parts, _MOST_PARTS)
+    norm_backward.finalize_gradients[(channels,)](sums, state[1], of_weight, of_bias, eps, parts, MOST_PARTS)
     return of_weight, of_bias
 
 
@@ -123,7 +123,7 @@ def _shape(features: Tensor, pool: bool) -> tuple[int, int, int, int]:
 def partial_sums(like: Tensor, tile_rows: int, programs: int) -> tuple[Tensor, int]:
     """Allocate as many partial sums as it takes to fill the GPU."""
     channels = like.shape[1]
-    parts = min(tiles.filling(like, programs), cdiv(like.numel() // channels, tile_rows), _MOST_PARTS)
+    parts = min(tiles.filling(like, programs), cdiv(like.numel() // channels, tile_rows), MOST_PARTS)
     return like.new_empty((2, channels, parts), dtype=torch.float32), parts
 
 
