@@ -25,13 +25,14 @@ class Fusion:
         self.state = FusionState(None if stream_dtype is None else WeightGradStream(model, stream_dtype))
         self._containers = [module for module in model.modules() if _holds_layers(module)]
         self._forwards: dict[tuple[nn.Module, bool, bool], dict[Arguments, Callable[..., Any] | None]] = {}
-        self._traces = True
+        self._traces, self._outside_checkpoints = True, _checkpointing()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Use the kernels for one forward pass. Call `finish_backward` after its backward pass."""
         if self.state.weight_grad_stream is not None:
             self.state.weight_grad_stream.begin()
+        self._outside_checkpoints = _checkpointing()
         for module in self._containers:
             vars(module)["forward"] = FusedForward(self._forward, module)
         try:
@@ -59,7 +60,8 @@ class Fusion:
 
     def _forward(self, module: nn.Module, /, *inputs: Any, **options: Any) -> Any:
         arguments, tensors = Arguments.of(inputs, options)
-        if self._traces and arguments is not None:
+        # The backward pass repeats a checkpointed module without the kernels, where dropout could draw another mask.
+        if self._traces and arguments is not None and _checkpointing() == self._outside_checkpoints:
             forwards = self._forwards.setdefault((module, module.training, torch.is_grad_enabled()), {})
             if arguments not in forwards and len(forwards) < _MOST_GRAPHS:
                 graph = traced(module, arguments)
@@ -67,6 +69,12 @@ class Fusion:
             if (forward := forwards.get(arguments)) is not None:
                 return forward(*tensors)
         return type(module).forward(module, *inputs, **options)
+
+
+def _checkpointing() -> tuple[Any, bool]:
+    """Return what checkpoint() changes: the hooks on saved tensors, or whether an autograd.Function's pass runs."""
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return torch._C._autograd._top_saved_tensors_default_hooks(False), in_function
 
 
 def _holds_layers(module: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from windtunnel.speedups.fused_kernels.arguments import ONE_TENSOR, Arguments
 from windtunnel.speedups.model_state.state import random_state, set_random_state
@@ -128,6 +129,27 @@ class _Value(fx.Proxy):
         _in_place, (operator.iadd, operator.isub, operator.imul, operator.itruediv)
     )
 
+    def __getattr__(self, name: str) -> "_Attribute":
+        return _Attribute(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("tracer", "node", "root", "attr", "_node"):  # fx's own
+            raise fx.proxy.TraceError("a graph would lose an assignment such as `weight.data *= mask`")
+        super().__setattr__(name, value)
+
+
+class _Attribute(fx.proxy.Attribute, _Value):
+    """Such as `weight.data`."""
+
+
+class _OnlyTracedValues(TorchDispatchMode):
+    """A pass can reach real tensors, as through `parameters()`. What it does with those happens only while tracing."""
+
+    def __torch_dispatch__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function._schema.is_mutable or isinstance(result := function(*arguments, **keywords or {}), int | float):
+            raise fx.proxy.TraceError("a graph would not change this tensor, or read its value, again")
+        return result
+
 
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
@@ -143,7 +165,8 @@ class _Tracer(fx.Tracer):
         def run() -> Any:
             inputs, options = given = self._arguments.filled(values)
             before = _marked(given)
-            result = self._run(self._module, self.root, inputs, options)
+            with _OnlyTracedValues():
+                result = self._run(self._module, self.root, inputs, options)
             if _marked(given) != before:
                 raise fx.proxy.TraceError("a graph would not change its caller's list")
             return result

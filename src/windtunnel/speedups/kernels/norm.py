@@ -42,6 +42,7 @@ def takes(features: Tensor, layer: nn.BatchNorm2d, residual: Tensor | None, pool
         and shape[0] * shape[2] * shape[3] > 1
         and (residual is None or (isinstance(residual, Tensor) and _alike(residual, shape, features.dtype)))
         and all(part is not None and part.dtype == torch.float32 for part in state)
+        and layer.track_running_stats  # a script may turn it off for a pass, and keep the buffers
         and (layer.momentum is not None if layer.training else not torch.is_grad_enabled())
     )
 

@@ -18,10 +18,13 @@ _READERS = NormLayer, ExpansionLayer, BiasLayer, Convolution, UnbiasedConvolutio
 def for_second_consumer(value: Any) -> Any:
     """Return the alias that `norm.fused` gave with this tensor, unless the tensor has been changed in place since.
 
-    The gradients of the two consumers then reach the kernel separately, and it adds them in float32.
+    The gradients of the two consumers then reach the kernel separately, and it adds them in float32. A hook on the
+    tensor would see only one of them.
     """
     alias, version = getattr(value, ALIAS, (None, None))
-    return alias if alias is not None and value._version == version else value
+    if alias is None or value._version != version or value._backward_hooks or value.retains_grad:
+        return value
+    return alias
 
 
 def rewrite(editor: Editor) -> None:

@@ -1,0 +1,86 @@
+"""Models that the warm-up's one comparison would accept, as what sets them apart has no effect on the first batch."""
+
+import copy
+
+import pytest
+import torch
+from speedups.test_fusion import Net, assert_same_pass, strict_float32  # noqa: F401
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torchvision.models.resnet import BasicBlock
+
+from windtunnel.speedups.fused_kernels.switch import Fusion
+
+pytestmark = pytest.mark.parametrize("device", ["interpreter"], indirect=True)
+SHAPE = 4, 8, 3, 3
+
+
+def masks_a_weight(net, x):
+    net.conv.weight.data *= net.mask
+    return x
+
+
+def masks_by_another_name(net, x):
+    values = net.conv.weight.data
+    values *= net.mask
+    return x
+
+
+def clips_all_weights(net, x):
+    for weight in net.parameters():
+        weight.data.clamp_(-1, 1)
+    return x
+
+
+def clips_past_autograd(net, x):
+    x = net.other(x)
+    x.data = x.data.clamp(-4, 4)
+    return x
+
+
+def reads_a_number(net, x):
+    return x + next(net.parameters()).max().item()
+
+
+@pytest.mark.parametrize(
+    "before", [masks_a_weight, masks_by_another_name, clips_all_weights, clips_past_autograd, reads_a_number]
+)
+def test_what_a_pass_does_to_its_tensors_is_done_in_every_pass(device, before):
+    plain, images = Net(lambda net, x: net.norm(net.conv(before(net, x)))), torch.randn(SHAPE)
+    plain.norm.eval()  # or it would cancel a shift
+    plain.register_buffer("mask", torch.ones(8, 8, 1, 1))
+    fusion = Fusion(model := copy.deepcopy(plain), None)
+    with fusion.applied():
+        torch.testing.assert_close(model(images), plain(images))
+        for net in (plain, model):
+            net.mask[:4] = 0
+            net.conv.weight.data.mul_(10)
+            net.other.weight.data.mul_(10)
+        torch.testing.assert_close(model(images), plain(images))
+
+
+def test_a_norm_that_stops_tracking_keeps_its_running_statistics(device):
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
+    model[1].track_running_stats = False
+    assert_same_pass(model, torch.randn(SHAPE))
+
+
+def test_a_hook_on_a_tensor_gets_its_whole_gradient(device):
+    def halves_the_gradient(net, x):
+        (x := net.first(x)).register_hook(lambda gradient: gradient / 2)
+        return net.second(x) if x.sum() > -1e9 else x
+
+    net = Net(halves_the_gradient)
+    net.first, net.second = BasicBlock(8, 8), BasicBlock(8, 8)
+    assert_same_pass(net, torch.randn(SHAPE), 4)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpointed_block_is_repeated_with_the_same_dropout(device, reentrant):
+    """The mask is drawn in the order of memory, which a kernel changes. Here the gradient is the output itself."""
+    net = Net(lambda net, x: checkpoint(net.block, x, use_reentrant=reentrant))
+    net.block = nn.Sequential(nn.BatchNorm2d(8), nn.Dropout(0.5))
+    with Fusion(net, None).applied():
+        output = net(torch.randn(SHAPE, requires_grad=True))
+    output.sum().backward()
+    torch.testing.assert_close(net.block[0].weight.grad, output.sum((0, 2, 3)))
