@@ -1,6 +1,7 @@
 """Models that the warm-up's one comparison would accept, as what sets them apart has no effect on the first batch."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock
 
+from windtunnel.speedups.errors import CannotUse
+from windtunnel.speedups.fused_kernels.checks import FusionCheck
 from windtunnel.speedups.fused_kernels.switch import Fusion
+from windtunnel.speedups.model_state.state import ModelState
+from windtunnel.workloads.classifier.training.evaluation import evaluating
 
 pytestmark = pytest.mark.parametrize("device", ["interpreter"], indirect=True)
 SHAPE = 4, 8, 3, 3
@@ -65,6 +70,7 @@ def test_a_norm_that_stops_tracking_keeps_its_running_statistics(device):
     assert_same_pass(model, torch.randn(SHAPE))
 
 
+@pytest.mark.slow
 def test_a_hook_on_a_tensor_gets_its_whole_gradient(device):
     def halves_the_gradient(net, x):
         (x := net.first(x)).register_hook(lambda gradient: gradient / 2)
@@ -84,3 +90,18 @@ def test_a_checkpointed_block_is_repeated_with_the_same_dropout(device, reentran
         output = net(torch.randn(SHAPE, requires_grad=True))
     output.sum().backward()
     torch.testing.assert_close(net.block[0].weight.grad, output.sum((0, 2, 3)))
+
+
+def test_a_misread_pass_is_refused_behind_a_head_of_zeros(device):
+    net = Net(lambda net, x: net.conv(net.norm(x) * (1 + torch.is_tensor(x))))
+    nn.init.zeros_(net.conv.weight)
+    fusion, images = Fusion(net, None), torch.randn(SHAPE)
+
+    def forward():
+        with fusion.applied():
+            logits = net(images)
+        return logits, (logits - images).square().mean()
+
+    check = FusionCheck(fusion, partial(evaluating, net), ModelState(net, copy_tensors=True))
+    with pytest.raises(CannotUse, match=r"gradient of model\.conv"):
+        check.check_tracing(forward)

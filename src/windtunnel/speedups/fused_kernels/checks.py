@@ -41,10 +41,12 @@ class FusionCheck:
     def check_tracing(self, forward: Forward) -> None:
         """Check that the traced model computes what the plain one does. Call this first.
 
-        A trace holds Python's values as constants, and can't see what isinstance() decides.
+        A trace holds Python's values as constants, and can't see what isinstance() decides. Behind a layer that starts
+        at zero, as many heads and layer scales do, a mistake shows only in that layer's gradient.
         """
         with self._without_kernels("plain"):
             plain, _ = self._run(forward)
+            expected = self._gradients()
             self._start = ModelState(self._fusion.model).with_values_of(self._start)
             self._run(forward)
             with self._evaluating():
@@ -56,6 +58,8 @@ class FusionCheck:
             traced, _ = self._run(forward)
         if not torch.allclose(plain, traced, rtol=1e-3, atol=0, equal_nan=True):
             raise CannotUse(KEY, "its forward pass gives other logits once torch.fx has traced it")
+        if difference := first_difference(self._gradients(), expected, ALLOWED):
+            raise CannotUse(KEY, f"once torch.fx has traced the model, {difference}")
 
     def run_plainly(self, forward: Forward) -> None:
         """Run the plain model once, so that what it caches for this shape does not come from a dry run."""
@@ -110,6 +114,9 @@ class FusionCheck:
         tuning = before_autotuning() if watch is None else without_autotuning()  # the kernels' pass has not run, or has
         with self._fusion.running(mode, watch), tuning, depthwise_without_cudnn(self._fusion.model):
             yield
+
+    def _gradients(self) -> StepResult:
+        return StepResult.of(self._fusion.model, [])._replace(buffers={})
 
     def _run(self, forward: Forward) -> tuple[Tensor, float]:
         self._fusion.model.zero_grad()
