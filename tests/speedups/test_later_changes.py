@@ -105,3 +105,13 @@ def test_a_misread_pass_is_refused_behind_a_head_of_zeros(device):
     check = FusionCheck(fusion, partial(evaluating, net), ModelState(net, copy_tensors=True))
     with pytest.raises(CannotUse, match=r"gradient of model\.conv"):
         check.check_tracing(forward)
+
+
+def test_adding_to_a_size_leaves_its_other_names_alone(device):
+    def scales_by_the_padding(net, x):
+        padded = side = x.size(3)
+        padded += side % 2
+        return net.norm(x) * side / padded
+
+    for side in (2, 3):
+        assert_same_pass(Net(scales_by_the_padding), torch.randn(2, 8, 2, side), 1)

@@ -45,6 +45,18 @@ def is_changed_in_place(node: fx.Node) -> bool:
     return any(user.args[:1] == (node,) and changes(user) for user in node.users)
 
 
+def keep_operands(graph: fx.Graph) -> None:
+    """fx writes `b = a; b += 1` as `a += 1; b = a`, which changes `a` if it is a number. Give `b` its own variable."""
+    for node in graph.nodes:
+        if is_call(node, *_IN_PLACE) and len(node.args[0].users) > 1:
+            with graph.inserting_before(node):
+                node.update_arg(0, graph.call_function(_same, node.args[:1]))
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
 def layer_norms(graph: fx.Graph) -> list[fx.Node]:
     """Return the calls of `layer_norm`. After `patterns.transformer`, nn.LayerNorm is among them."""
     return [node for node in graph.nodes if is_call(node, functional.layer_norm)]

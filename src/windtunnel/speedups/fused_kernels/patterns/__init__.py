@@ -8,6 +8,7 @@ is false. It gives its output to `state.watched` either way, and adds the model'
 from torch import fx, nn
 
 from windtunnel.speedups.fused_kernels.editor import Editor
+from windtunnel.speedups.fused_kernels.nodes import keep_operands
 from windtunnel.speedups.fused_kernels.patterns import (
     attention,
     batch_norm,
@@ -67,5 +68,6 @@ def rewrite(module: fx.GraphModule, state: FusionState) -> bool:
     editor = Editor(module, state)
     for pattern in PATTERNS:
         pattern.rewrite(editor)
+    keep_operands(module.graph)
     module.recompile()
     return editor.replaced > 0
