@@ -13,6 +13,7 @@ from torchvision.models.resnet import BasicBlock
 from windtunnel.speedups.errors import CannotUse
 from windtunnel.speedups.fused_kernels.checks import FusionCheck
 from windtunnel.speedups.fused_kernels.switch import Fusion
+from windtunnel.speedups.kernels import norm
 from windtunnel.speedups.model_state.state import ModelState
 from windtunnel.workloads.classifier.training.evaluation import evaluating
 
@@ -64,6 +65,50 @@ def test_what_a_pass_does_to_its_tensors_is_done_in_every_pass(device, before):
         torch.testing.assert_close(model(images), plain(images))
 
 
+def checking(fusion, images):
+    """Return the warm-up's check, and the pass to give it."""
+
+    def forward():
+        with fusion.applied():
+            logits = fusion.model(images)
+        return logits, (logits - images).square().mean()
+
+    return FusionCheck(fusion, partial(evaluating, fusion.model), ModelState(fusion.model, copy_tensors=True)), forward
+
+
+@pytest.mark.parametrize(
+    ("before", "cast_early"),
+    [
+        (masks_a_weight, ["other"]),
+        (masks_by_another_name, ["other"]),
+        (clips_all_weights, []),
+        (reads_a_number, ["conv", "other"]),
+    ],
+)
+def test_a_weight_that_a_pass_writes_is_not_cast_before_that_pass(device, monkeypatch, before, cast_early):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
+    net = Net(lambda net, x: net.norm(net.conv(net.other(before(net, x)))))
+    net.register_buffer("mask", torch.ones(8, 8, 1, 1))
+    check, forward = checking(fusion := Fusion(net, torch.bfloat16), torch.randn(SHAPE))
+    check.check_tracing(forward)
+    admitted = [name for name in ("conv", "other") if fusion.state.weight_grad_stream.admits(getattr(net, name))]
+    assert admitted == cast_early
+
+
+def test_a_wrong_backward_kernel_is_found_behind_a_head_of_zeros(device, monkeypatch):
+    net = Net(lambda net, x: net.conv(net.norm(x)))
+    nn.init.zeros_(net.conv.weight)
+    check, forward = checking(Fusion(net, None), torch.randn(SHAPE))
+    check.check_tracing(forward)
+    check.check_kernels(forward)
+    assert not net.conv.weight.any()
+    backward = norm._Norm.backward
+    doubled = staticmethod(lambda *given: tuple(one if one is None else 2 * one for one in backward(*given)))
+    monkeypatch.setattr(norm._Norm, "backward", doubled)
+    with pytest.raises(CannotUse, match=r"gradient of model\.norm"):
+        check.check_kernels(forward)
+
+
 def test_a_norm_that_stops_tracking_keeps_its_running_statistics(device):
     model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
     model[1].track_running_stats = False
@@ -95,14 +140,7 @@ def test_a_checkpointed_block_is_repeated_with_the_same_dropout(device, reentran
 def test_a_misread_pass_is_refused_behind_a_head_of_zeros(device):
     net = Net(lambda net, x: net.conv(net.norm(x) * (1 + torch.is_tensor(x))))
     nn.init.zeros_(net.conv.weight)
-    fusion, images = Fusion(net, None), torch.randn(SHAPE)
-
-    def forward():
-        with fusion.applied():
-            logits = net(images)
-        return logits, (logits - images).square().mean()
-
-    check = FusionCheck(fusion, partial(evaluating, net), ModelState(net, copy_tensors=True))
+    check, forward = checking(Fusion(net, None), torch.randn(SHAPE))
     with pytest.raises(CannotUse, match=r"gradient of model\.conv"):
         check.check_tracing(forward)
 

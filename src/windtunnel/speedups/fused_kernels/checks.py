@@ -48,9 +48,11 @@ class FusionCheck:
             plain, _ = self._run(forward)
             expected = self._gradients()
             self._start = ModelState(self._fusion.model).with_values_of(self._start)
-            self._run(forward)
-            with self._evaluating():
+            stream = self._fusion.state.weight_grad_stream
+            with nullcontext() if stream is None else stream.leaving_out_written_weights():
                 self._run(forward)
+                with self._evaluating():
+                    self._run(forward)
         if changed := self._start.first_change():
             raise CannotUse(KEY, f"running it changes {changed}, which torch.fx would freeze")
         self._start.restore()
@@ -98,6 +100,7 @@ class FusionCheck:
 
         def result(mode: AbstractContextManager[None]) -> StepResult:
             self._start.restore()
+            _fill_weights_of_zeros(self._fusion.model)
             with nullcontext() if training else self._evaluating(), mode:
                 _, loss = self._run(forward)
             return StepResult.of(self._fusion.model, [loss])
@@ -105,6 +108,7 @@ class FusionCheck:
         actual = result(self._fusion.running("kernels", record))
         difference = first_difference(actual, result(self._without_kernels("references", compare)), ALLOWED)
         self._fusion.model.zero_grad()
+        self._start.restore()
         if difference:
             raise kernels_disagree(difference)
 
@@ -126,6 +130,16 @@ class FusionCheck:
                 (_LOSS_SCALE * loss).backward()
                 self._fusion.finish_backward()
         return logits.detach(), loss.item()
+
+
+@torch.no_grad()
+def _fill_weights_of_zeros(model: nn.Module) -> None:
+    """Many heads and scales start at zero. No gradient would pass them to check the layers before them."""
+    weights = [one for name, one in model.named_parameters() if one.requires_grad and not name.endswith("bias")]
+    norms = torch.stack(torch._foreach_norm(weights)).tolist() if weights else []
+    for weight in (weight for weight, norm in zip(weights, norms, strict=True) if norm == 0):
+        generator = torch.Generator(weight.device).manual_seed(0)
+        weight.normal_(std=0.02 if weight.dim() > 1 else 0.2, generator=generator)
 
 
 def check_muon(optimizer: Muon) -> None:

@@ -4,11 +4,15 @@ No layer of the backward pass waits for a weight's gradient, so its arithmetic c
 memory. The weights are cast to half precision all at once, and so are their gradients back.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from windtunnel.speedups.fused_kernels.tracing import unhooked
 
@@ -25,6 +29,16 @@ class WeightGradStream:
 
     def admits(self, layer: nn.Conv2d) -> bool:
         return layer in self._half_weights
+
+    @contextmanager
+    def leaving_out_written_weights(self) -> Iterator[None]:
+        """Watch a plain pass. A weight that it clamps or masks must be cast after that, so its layer is left out."""
+        addresses = {layer: _address(layer.weight) for layer in self._half_weights}
+        with _RecordingWrites() as writes:
+            yield
+        for layer, address in addresses.items():
+            if address in writes.addresses or address != _address(layer.weight):
+                del self._half_weights[layer]
 
     @torch.no_grad()
     def begin(self) -> None:
@@ -77,6 +91,26 @@ def _ordinary(layer: nn.Conv2d) -> bool:
         and layer.padding_mode == "zeros"
         and isinstance(layer.padding, tuple)
     )
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class _RecordingWrites(TorchDispatchMode):
+    """Sees writes through `.data` too, which no version counter counts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.addresses: set[int] = set()
+
+    def __torch_dispatch__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        for position, formal in enumerate(function._schema.arguments if function._schema.is_mutable else ()):
+            if formal.alias_info is not None and formal.alias_info.is_write:
+                given = tree_leaves(arguments[position] if position < len(arguments) else keywords.get(formal.name))
+                self.addresses |= {_address(one) for one in given if torch.is_tensor(one) and not one.is_sparse}
+        return function(*arguments, **keywords)
 
 
 class _Convolution(torch.autograd.Function):
