@@ -135,7 +135,8 @@ class FusionCheck:
 @torch.no_grad()
 def _fill_weights_of_zeros(model: nn.Module) -> None:
     """Many heads and scales start at zero. No gradient would pass them to check the layers before them."""
-    weights = [one for name, one in model.named_parameters() if one.requires_grad and not name.endswith("bias")]
+    named = model.named_parameters()
+    weights: list[Tensor] = [one for name, one in named if one.requires_grad and not name.endswith("bias")]
     norms = torch.stack(torch._foreach_norm(weights)).tolist() if weights else []
     for weight in (weight for weight, norm in zip(weights, norms, strict=True) if norm == 0):
         generator = torch.Generator(weight.device).manual_seed(0)

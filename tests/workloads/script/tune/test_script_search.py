@@ -62,9 +62,15 @@ def test_a_compute_bound_script_has_a_finalist_for_each_precision():
     assert [finalist.get("amp") for finalist in finalists] == ["bf16", "tf32", None]
 
 
-def test_the_graph_is_tried_again_once_half_precision_has_shortened_the_kernels():
+def test_the_graph_is_tried_again_once_a_lower_precision_has_shortened_the_kernels():
     finalists, _ = searched(script(launch=8, compute=12))
-    assert finalists[0].items() >= {"cuda_graph": True, "amp": "tf32"}.items()
+    assert finalists == [{"cuda_graph": True, "amp": "bf16"}, {"cuda_graph": True, "amp": "tf32"}]
+
+
+@pytest.mark.parametrize(("falls_back", "amp"), [((), "bf16"), (("tf32",), "bf16"), (("bf16",), "tf32")])
+def test_a_lower_precision_and_the_graph_are_found_where_neither_pays_alone(falls_back, amp):
+    finalists, _ = searched(script(launch=14, compute=14, steps=2000, falls_back=falls_back))
+    assert finalists[0] == {"cuda_graph": True, "amp": amp}
 
 
 def test_workers_are_tried_only_while_the_steps_wait_for_the_loader():

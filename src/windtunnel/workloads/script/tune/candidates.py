@@ -90,8 +90,6 @@ class Candidates:
             self._try_without("train.cudnn_benchmark")  # autotuning may take longer than it saves
         self._try_compiling()
         if self._has_metric and self._try_precisions():
-            # With shorter kernels, the launches or the loader may now be the limit.
-            self._improve({"train.cuda_graph": True} | self._loader_switches())
             self._try_compiling()
         if self._has_metric and self._is_long() and "train.compile" not in search.best.changes:
             self._improve({"train.fused_kernels": True}, LEAST_RISKY_GAIN)
@@ -114,12 +112,23 @@ class Candidates:
             half = best_amp(capability, stock_batch_norm=False)
             # Convolutions use TF32 by default, so it serves only matrix products.
             if capability >= (8, 0) and traits.count(*MATRIX_PRODUCTS) >= traits.count("Convolution"):
-                self._improve({"train.amp": "tf32"}, LEAST_RISKY_GAIN)
+                self._try_precision({"train.amp": "tf32"})
         # Under any autocast, cuDNN's RNNs compute in fp16, so bf16 would fall back.
         is_possible = half != "off" and not (half == "bf16" and traits.count("CudnnRnn"))
         if is_possible and "train.amp" not in self._excluded:
-            self._improve({"train.amp": half, "train.channels_last": True}, LEAST_RISKY_GAIN)
+            self._try_precision({"train.amp": half, "train.channels_last": True})
         return self._search.best is not before
+
+    def _try_precision(self, wanted: Changes) -> None:
+        """If the host and the GPU take about as long, neither shorter kernels nor a graph gains anything alone."""
+        graph = {"train.cuda_graph": True}
+        if self._improve(wanted, LEAST_RISKY_GAIN):
+            # With shorter kernels, the launches or the loader may now be the limit.
+            self._improve(graph | self._loader_switches())
+        elif "train.amp" in self._asked and self._new(graph):
+            alone = self._search.latest
+            if alone.status == "ok" and "train.amp" not in alone.unused:
+                self._improve(wanted | graph, LEAST_RISKY_GAIN)
 
     def _try_compiling(self) -> None:
         if self._is_long():
@@ -146,12 +155,13 @@ class Candidates:
     def _is_long(self) -> bool:
         return self._search.best.step_seconds >= WORTH_COMPILING_SECONDS
 
-    def _improve(self, wanted: Changes, gain: float = LEAST_GAIN) -> bool:
-        """Probe those of these switches that are new and may act."""
+    def _new(self, wanted: Changes) -> Changes:
+        """Return those of these switches that the best probe lacks, and that may act."""
         known = {*self._search.best.changes.items(), *self._unusable}
-        self._asked = {
-            key: value for key, value in wanted.items() if key not in self._excluded and (key, value) not in known
-        }
+        return {key: value for key, value in wanted.items() if key not in self._excluded and (key, value) not in known}
+
+    def _improve(self, wanted: Changes, gain: float = LEAST_GAIN) -> bool:
+        self._asked = self._new(wanted)
         if not self._asked:
             return False
         improved = self._search.improve(self._asked, gain)
