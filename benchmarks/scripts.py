@@ -78,9 +78,9 @@ def ratios(own: Sequence[Trial], reference: Sequence[Trial]) -> dict[str, list[f
     }
 
 
-def tune(script: Script, repeats: str, out: Path) -> dict[str, Any]:
+def tune(script: Script, repeats: str | None, out: Path) -> dict[str, Any]:
     given = script.model_dump(include={"minimize", "maximize", "tolerance"}, exclude_none=True)
-    words = [f"--{option}={value}" for option, value in (given | {"repeats": repeats, "out": out}).items()]
+    words = [f"--{option}={value}" for option, value in (given | {"repeats": repeats, "out": out}).items() if value]
     command = [sys.executable, "-P", "-m", "windtunnel", "tune", *words, "--", *shlex.split(script.command)]
     if status := subprocess.run(command, cwd=script.folder, check=False).returncode:
         return {"remark": f"failed with status {status}"}
@@ -159,7 +159,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path)
     parser.add_argument("--only", nargs="*", metavar="NAME", help="measure only these scripts")
-    parser.add_argument("--repeats", default="3", help="rounds of `tune`, or auto")
+    parser.add_argument("--repeats", help="rounds of `tune`, or auto; by default it chooses")
     parser.add_argument("--compile-repeats", default="3", help="rounds of torch.compile; 0 leaves it out")
     parser.add_argument("--out", type=Path, default=Path("results/scripts"))
     options = parser.parse_args()

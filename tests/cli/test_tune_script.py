@@ -49,7 +49,7 @@ class MadeUpScript:
 
     def __init__(self):
         self.gains, self.whole_gains = {"cuda_graph": 3, "bf16": 2}, {}
-        self.losses, self.noise = {}, 0.0
+        self.losses, self.noise, self.host_speeds = {}, 0.0, {}  # the last are by variant and seed
         self.falls_back, self.in_part, self.falls_back_in_whole_runs = set(), set(), set()
         self.launches = []
 
@@ -57,7 +57,7 @@ class MadeUpScript:
         on = [value if name == "amp" else name for name, value in switches.items() if name not in dropped]
         rate, loss = 100.0 + seed * (len(on) + 1), 1.0
         for name in on:
-            rate, loss = rate * gains.get(name, 1), loss + self.losses.get(name, 0) + self.noise * (seed - 1)
+            rate, loss = rate * gains.get(name, 1), loss + self.losses.get(name, 0) + self.noise * (seed % 3 - 1)
         outcomes = [
             SwitchOutcome(
                 key=f"train.{name}",
@@ -87,7 +87,10 @@ class MadeUpScript:
     def whole(self, request):
         self.launches.append((request.variant.name, request.seed))
         dropped = self.falls_back | self.falls_back_in_whole_runs
-        return self.measure(switches_of(request.variant), request.seed, self.gains | self.whole_gains, dropped)
+        measured = self.measure(switches_of(request.variant), request.seed, self.gains | self.whole_gains, dropped)
+        speed = self.host_speeds.get((request.variant.name, request.seed), 1)
+        seconds = {part: value / speed for part, value in measured.seconds.model_dump().items() if value}
+        return measured.model_copy(update={"seconds": Seconds(**seconds)})
 
 
 @pytest.fixture
@@ -128,6 +131,15 @@ def test_it_ends_with_the_exec_line_and_plain_code_and_the_first_run_serves_as_a
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"repeats": "3"}, {"overrides": ["repeats=3"]}], ids=str)
+def test_a_gain_that_noise_hides_gets_more_rounds_unless_their_number_is_given(script, tuned, options):
+    script.host_speeds = {("tuned", 0): 0.8, ("tuned", 1): 1.2}
+    record, _ = tuned(minimize=None, **options)
+    rounds = sum(launch[0] == "as-written" for launch in script.launches)
+    assert (record["winner"], rounds > 3) == ((None, False) if options else ("tuned", True))
+
+
+@pytest.mark.slow
 def test_a_finalist_that_loses_the_metric_gives_way_to_a_safer_one(script, tuned):
     script.losses = {"bf16": 0.1}
     record, said = tuned()
@@ -140,7 +152,8 @@ def test_with_an_unresolved_metric_the_arithmetic_stays_and_nothing_is_called_a_
     script.noise = 0.1
     record, said = tuned()
     assert (record["winner"], record["chosen"], record["overrides"]) == (None, "tuned", SAFE)
-    assert "varies too much" in said and "It keeps" not in said
+    assert "varies too much" in said and "It keeps" not in said and "-S measure.budget_minutes=" in said
+    assert 3 < sum(launch[0] == "as-written" for launch in script.launches) <= 10
 
 
 @pytest.mark.slow

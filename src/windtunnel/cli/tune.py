@@ -11,7 +11,7 @@ import typer
 
 from windtunnel.cli import options
 from windtunnel.cli.judge import exit_on_verdicts, read_fail_on
-from windtunnel.config.load import load_params
+from windtunnel.config.load import load_params, parse_overrides
 from windtunnel.measure.probe import probe
 from windtunnel.pipeline.out_folder import check_out
 from windtunnel.study.results.own_files import STUDY_FILES, TUNE_FILES
@@ -81,7 +81,8 @@ def tune(
         _refuse({"--start": start, "--max-memory": max_memory}, "serves only the built-in classifier. Leave it out.")
         if name is not None and (not name.strip() or not name.isprintable() or name.startswith(FINALIST)):
             raise BadInput(f"--name is {name!r}. Give a printable name that does not start with {FINALIST}.")
-        tune_script(params, probe(), project, out, minutes, finalists, fresh, name and hide(name))
+        chooses_rounds = bool(command) and repeats is None and "repeats" not in parse_overrides(overrides or ())
+        tune_script(params, probe(), project, out, minutes, finalists, fresh, name and hide(name), chooses_rounds)
     if failing:
         _exit_on_finalists(failing, out)
 

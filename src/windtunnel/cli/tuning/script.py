@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,8 @@ log = logging.getLogger(__name__)
 REFERENCE, FINALIST = "as-written", "tuned"
 FIRST_TIMEOUT = 600.0  # seconds, unless the user gives one. Without it, a script that never ends would hang `tune`
 LATER_TIMEOUT_FACTOR = 3  # over the first whole run
+# Unless the user gives the rounds, there is time for this many, and for the first number even if that is over budget.
+FEWEST_ROUNDS_ALLOWED, MOST_ROUNDS_ALLOWED = 4, 8
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ def tune_script(
     most_finalists: int,
     fresh: bool,
     name: str | None = None,
+    chooses_rounds: bool = False,
 ) -> None:
     excluded = _excluded_switches(params)
     sitting = new_sitting()
@@ -83,7 +87,9 @@ def tune_script(
         searched = time.monotonic()
         log.info(search.time_taken(searched - began))
         timeout = params.script.timeout or max(FIRST_TIMEOUT, LATER_TIMEOUT_FACTOR * whole.seconds.total)
-        plan = rounds.plan(search.finalists(most_finalists, risky_changes), {"script.timeout": timeout})
+        finalists = search.finalists(most_finalists, risky_changes)
+        repeats = _rounds_as_needed(params, whole, finalists) if chooses_rounds else {}
+        plan = rounds.plan(finalists, {"script.timeout": timeout} | repeats)
         trials = []
         if len(plan.variants) > 1:
             announce(plan)
@@ -103,6 +109,13 @@ def tune_script(
         "probes": [probe.model_dump(mode="json") for probe in search.probes],
     }
     _hand_over(choice, Script.of(whole), traits, record, project, out)
+
+
+def _rounds_as_needed(params: Params, whole: Trial, finalists: list[ScriptProbe]) -> dict[str, Any]:
+    """On a noisy host, three rounds leave even a gain of 1.7x unresolved. A noisy metric may never resolve."""
+    one_round = (whole.seconds.total + sum(probe.seconds or 0.0 for probe in finalists)) / 60
+    budget = max(FEWEST_ROUNDS_ALLOWED * one_round, params.measure.budget_minutes)
+    return {"repeats": "auto", "measure.budget_minutes": math.ceil(min(MOST_ROUNDS_ALLOWED * one_round, budget))}
 
 
 def _excluded_switches(params: Params) -> list[str]:

@@ -45,6 +45,9 @@ def choose(plan: Plan, trials: Sequence[Trial], summary: Summary) -> Choice:
     undecided = [one for one in (*passed_over, *filter(None, [chosen])) if _is_undecided(one)]
     if undecided and plan.params.repeats != "auto":
         sentences.append("To settle what is unresolved, run the same command with --repeats auto.")
+    elif undecided:
+        minutes = 4 * plan.params.measure.budget_minutes
+        sentences.append(f"To allow more rounds, add --repeats auto -S measure.budget_minutes={minutes:g}.")
     if chosen is None:
         return Choice(sentences=(*sentences, AS_WRITTEN))
     return Choice(chosen.name, used[chosen.name], tuple(sentences), bool(confirmed))
