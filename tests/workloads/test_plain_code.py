@@ -24,6 +24,12 @@ def restore_flags():
     torch.backends.cuda.matmul.fp32_precision = "none"
 
 
+@pytest.fixture(autouse=True)
+def own_average_pool(monkeypatch):
+    """The code for channels_last on a GPU replaces this function."""
+    monkeypatch.setattr(nn.functional, "avg_pool2d", nn.functional.avg_pool2d)
+
+
 def run(code, epochs=15):
     """Return the trained model, the losses and the dtypes that its layers gave."""
     torch.manual_seed(0)
@@ -103,3 +109,14 @@ def test_every_combination_is_python_that_names_exactly_its_switches():
 def test_the_manuals_example_is_current():
     manual = (Path(__file__).parents[2] / "docs" / "script-switches.md").read_text()
     assert plain_code({"amp": "bf16", "fused_optimizer": True, "num_workers": 8}, on_gpu=True) in manual
+
+
+def test_the_code_for_channels_last_on_a_gpu_pools_in_the_contiguous_layout():
+    images = torch.randn(2, 3, 5, 5).contiguous(memory_format=torch.channels_last)
+    pools = nn.AvgPool2d(3, 1, 1), lambda given: nn.functional.avg_pool2d(given, kernel_size=3, stride=1, padding=1)
+    expected = pools[0](images)
+    assert not expected.is_contiguous()
+    run(plain_code({"channels_last": True}, on_gpu=True).replace('"cuda"', '"cpu"'), epochs=1)
+    for pool in pools:
+        assert pool(images).is_contiguous()
+        torch.testing.assert_close(pool(images), expected)

@@ -80,6 +80,11 @@ class _Loop:
     def _add_model(self) -> None:
         self._add(1, f'model.to("{self._device}").train()')
         self._add(1, "model.to(memory_format=torch.channels_last)", "channels_last")
+        if "channels_last" in self._on and self._device == "cuda":
+            self._add(1, "# In that layout, a padded average pool gets wrong gradients (pytorch/pytorch#188344).")
+            self._add(1, "pool = torch.nn.functional.avg_pool2d", "channels_last")
+            contiguous_pool = "lambda input, *args, **kwargs: pool(input.contiguous(), *args, **kwargs)"
+            self._add(1, f"torch.nn.functional.avg_pool2d = {contiguous_pool}", "channels_last")
         self._add(1, f"optimizer = torch.optim.{self._recipe.optimizer}(")
         self._add(2, "model.parameters(),")
         for name, value in self._recipe.optimizer_options.items():
