@@ -1,4 +1,4 @@
-"""Says which tensors the kernels for rows of channels can read."""
+"""Checks whether a tensor has the type, size and layout that a kernel needs."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Where a fused norm's output is used twice, gives its alias to the last consumer that does not change it in place."""
+"""Lets a fused norm's backward kernel add the two gradients of an output that two layers read."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Prepares a graph that has a LayerNorm, so that the layers of each run follow each other directly."""
+"""Simplifies a graph that has a LayerNorm, so that the transformer patterns find their layers side by side."""
 
 from torch import fx, nn
 from torch.nn import functional

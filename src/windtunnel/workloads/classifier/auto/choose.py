@@ -1,4 +1,4 @@
-"""Puts what `auto` chooses by measurement into a plan: before its trials by searching, and afterwards from them."""
+"""Replaces `auto` in a plan with the measured switches: found by a search, or read from finished trials."""
 
 import logging
 from collections.abc import Callable, Sequence

@@ -148,7 +148,7 @@ class Observer:
         if not self._observing:
             return
         try:
-            # Most steps are only counted. Each function that they call costs a launch-bound script about 0.1%.
+            # Most steps are only counted, as each further call would slow a launch-bound script.
             steps, now = self._steps, time.perf_counter()
             is_routine = now < steps.routine_until and steps.count + 1 < steps.losses.next_step and not steps.evaluated
             if is_routine and accumulates and not (UncountedWork.depth or _dispatch_modes()) and _graph_task() == -1:
