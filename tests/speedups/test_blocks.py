@@ -19,7 +19,7 @@ from windtunnel.speedups.fused_kernels.patterns import rewrite
 from windtunnel.speedups.fused_kernels.state import FusionState
 from windtunnel.speedups.fused_kernels.switch import Fusion
 from windtunnel.speedups.fused_kernels.tracing import traced
-from windtunnel.speedups.kernels import concat, concat_norm, depthwise, scaling
+from windtunnel.speedups.kernels import concat, concat_norm, depthwise, squeeze_excitation, stochastic_depth
 from windtunnel.speedups.model_state.state import ModelState
 from windtunnel.workloads.classifier.training.evaluation import evaluating
 
@@ -155,11 +155,11 @@ def test_unusual_passes_keep_their_meaning(device, function):
     [
         (lambda: dense(1, 8, 8), concat_norm.Concatenation, "normalised"),
         (lambda: models.squeezenet.Fire(8, 8, 8, 8), concat, "fused"),
-        (lambda: ops.SqueezeExcitation(8, 2), scaling, "gated"),
-        (lambda: Net(lambda net, x: net.drop(net.one(x)) + x), scaling, "dropped"),
+        (lambda: ops.SqueezeExcitation(8, 2), squeeze_excitation, "fused"),
+        (lambda: Net(lambda net, x: net.drop(net.one(x)) + x), stochastic_depth, "fused"),
         (lambda: nn.Sequential(nn.Conv2d(8, 8, 3, 2, 1, groups=8)), depthwise, "fused"),
     ],
-    ids=["dense", "fire", "gate", "dropped", "depthwise"],
+    ids=["dense", "fire", "squeeze-excitation", "stochastic-depth", "depthwise"],
 )
 def test_the_warm_up_passes_a_right_kernel_and_refuses_a_wrong_one(device, monkeypatch, build, owner, name):
     model = build().to(device, memory_format=torch.channels_last)
@@ -231,6 +231,6 @@ def test_a_dense_block_and_its_transition_share_one_concatenation():
 def test_only_the_pointwise_convolutions_of_an_inverted_residual_are_left(library):
     options = {"exp_ratio": 3, "act_layer": nn.SiLU, "se_layer": timm_blocks.SqueezeExcite, "drop_path_rate": 0.1}
     _, layers = fused_layers(timm_blocks.InvertedResidual(8, 8, **options) if library == "timm" else mobile())
-    names = ["Conv2d", "NormLayer", "DepthwiseLayer", "GatedLayer", "Conv2d", "DroppedNormLayer"]
+    names = ["Conv2d", "NormLayer", "DepthwiseLayer", "SqueezeExcitationLayer", "Conv2d", "StochasticDepthLayer"]
     assert [type(layer).__name__ for layer in layers] == names
     assert layers[3].activation == "silu"

@@ -14,7 +14,7 @@ from windtunnel.speedups.channels_last import to_channels_last
 from windtunnel.speedups.errors import CannotUse
 from windtunnel.speedups.fused_kernels.checks import FusionCheck
 from windtunnel.speedups.fused_kernels.switch import Fusion
-from windtunnel.speedups.kernels import bias, expansion, pool, stem_conv
+from windtunnel.speedups.kernels import bias, bottleneck, pool, stem_conv
 from windtunnel.speedups.model_state.state import ModelState
 from windtunnel.workloads.classifier.training.evaluation import evaluating
 
@@ -142,7 +142,7 @@ def check_kernels(model, images, dtype):
 
 @pytest.fixture
 def small_network(monkeypatch):
-    monkeypatch.setattr(expansion, "_LEAST_ROWS", 0)
+    monkeypatch.setattr(bottleneck, "_LEAST_ROWS", 0)
     stem = nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(2)
     shortcut = nn.Sequential(nn.Conv2d(64, 256, 1, bias=False), nn.BatchNorm2d(256))
     return nn.Sequential(*stem, models.resnet.Bottleneck(64, 64, 1, shortcut), nn.Conv2d(256, 8, 1))
@@ -154,9 +154,9 @@ def test_the_warm_up_accepts_the_kernels(small_network):
     assert ran == {"0", "3.bn1", "3.bn2", "3.conv3", "3.bn3", "3.downsample.0", "3.downsample.1", "4"}
 
 
-@pytest.mark.parametrize("kernel", [stem_conv, pool, bias, expansion], ids=lambda one: one.__name__)
+@pytest.mark.parametrize("kernel", [stem_conv, pool, bias, bottleneck], ids=lambda one: one.__name__)
 def test_the_warm_up_refuses_a_wrong_kernel(device, small_network, monkeypatch, kernel):
-    if kernel is expansion and device.type == "cpu":
+    if kernel is bottleneck and device.type == "cpu":
         pytest.skip("takes seconds in Triton's interpreter")
 
     def wrong(*given, right=kernel.fused):
@@ -164,6 +164,6 @@ def test_the_warm_up_refuses_a_wrong_kernel(device, small_network, monkeypatch, 
         return tuple(1.1 * each for each in output) if isinstance(output, tuple) else 1.1 * output
 
     monkeypatch.setattr(kernel, "fused", wrong)
-    model = small_network if kernel is expansion else small_network[:3].append(nn.Conv2d(64, 8, 1))
+    model = small_network if kernel is bottleneck else small_network[:3].append(nn.Conv2d(64, 8, 1))
     with pytest.raises(CannotUse, match="the output of model"):
         check_kernels(model, torch.randn(2, 3, 12, 12, device=device), torch.float16)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from windtunnel.speedups.fused_kernels.editor import Editor, follower, only_consumer
-from windtunnel.speedups.fused_kernels.patterns.windows import take_max_pool, window_of
+from windtunnel.speedups.fused_kernels.patterns.pool_arguments import take_max_pool, window_of
 from windtunnel.speedups.fused_kernels.state import FusionState
 from windtunnel.speedups.kernels import norm, pool
 from windtunnel.speedups.kernels.activation import Activation

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from windtunnel.speedups.fused_kernels.editor import Editor
 from windtunnel.speedups.fused_kernels.patterns.convolution import Convolution
-from windtunnel.speedups.fused_kernels.patterns.windows import take_max_pool
+from windtunnel.speedups.fused_kernels.patterns.pool_arguments import take_max_pool
 from windtunnel.speedups.fused_kernels.state import FusionState
 from windtunnel.speedups.kernels import bias, pool, tiles
 from windtunnel.speedups.kernels.activation import REFERENCES, Activation

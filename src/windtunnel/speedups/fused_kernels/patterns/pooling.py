@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from windtunnel.speedups.fused_kernels.editor import Editor
-from windtunnel.speedups.fused_kernels.patterns.windows import pair, window_of
+from windtunnel.speedups.fused_kernels.patterns.pool_arguments import pair, window_of
 from windtunnel.speedups.fused_kernels.state import FusionState
 from windtunnel.speedups.kernels import pool, tiles
 from windtunnel.speedups.kernels.pool import Window

@@ -6,13 +6,13 @@ from torch import nn
 
 from windtunnel.speedups.fused_kernels.editor import Editor
 from windtunnel.speedups.fused_kernels.patterns.batch_norm import ALIAS, NormLayer
+from windtunnel.speedups.fused_kernels.patterns.bottleneck import BottleneckLayer
 from windtunnel.speedups.fused_kernels.patterns.cancelled_bias import UnbiasedConvolution
 from windtunnel.speedups.fused_kernels.patterns.conv_bias import BiasLayer
 from windtunnel.speedups.fused_kernels.patterns.convolution import Convolution
-from windtunnel.speedups.fused_kernels.patterns.expansion import ExpansionLayer
 
 LAYERS = ()
-_READERS = NormLayer, ExpansionLayer, BiasLayer, Convolution, UnbiasedConvolution, nn.Conv2d
+_READERS = NormLayer, BottleneckLayer, BiasLayer, Convolution, UnbiasedConvolution, nn.Conv2d
 
 
 def for_second_consumer(value: Any) -> Any:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from windtunnel.speedups.fused_kernels.editor import Editor, follower
 from windtunnel.speedups.fused_kernels.state import FusionState, half_dtype
-from windtunnel.speedups.kernels import scaling
+from windtunnel.speedups.kernels import squeeze_excitation
 from windtunnel.speedups.kernels.activation import Activation
 
 LAYERS = (nn.Conv2d,)
@@ -21,12 +21,12 @@ _ONE_PIXEL = 1, (1, 1), [1, 1]
 _BOTH_SIDES = (2, 3), [2, 3], (-2, -1), [-2, -1]
 
 
-class GatedLayer(nn.Module):
+class SqueezeExcitationLayer(nn.Module):
     def __init__(
         self,
         layer: nn.BatchNorm2d | None,
         activation: Activation,
-        gate: scaling.Gate,
+        gate: squeeze_excitation.Gate,
         reference: nn.Module,
         state: FusionState,
     ) -> None:
@@ -35,10 +35,12 @@ class GatedLayer(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         usual = features.dtype in (torch.float32, half_dtype(features))
-        if not (self.state.kernels and usual and scaling.takes_gated(features, self.layer, self.gate)):
+        if not (self.state.kernels and usual and squeeze_excitation.takes(features, self.layer, self.gate)):
             return self.state.watched(self.gate.expand, self.reference(features))
         self.state.ran.update(layer for layer in (self.layer, self.gate.reduce, self.gate.expand) if layer is not None)
-        return self.state.watched(self.gate.expand, scaling.gated(features, self.layer, self.activation, self.gate))
+        return self.state.watched(
+            self.gate.expand, squeeze_excitation.fused(features, self.layer, self.activation, self.gate)
+        )
 
 
 def rewrite(editor: Editor) -> None:
@@ -48,7 +50,7 @@ def rewrite(editor: Editor) -> None:
             continue
         run.append(run[-1].next)
         layer, activation = _take_norm(editor, run)
-        fused = GatedLayer(layer, activation, gate, _as_module(editor, run), editor.state)
+        fused = SqueezeExcitationLayer(layer, activation, gate, _as_module(editor, run), editor.state)
         editor.replace(run, fused, run[0].args[:1])
 
 
@@ -75,7 +77,7 @@ def _is_global_mean(editor: Editor, node: Any) -> bool:
     return any(given == {"dim": sides, "keepdim": True} for sides in _BOTH_SIDES)
 
 
-def _take_gate(editor: Editor, run: list[fx.Node]) -> scaling.Gate | None:
+def _take_gate(editor: Editor, run: list[fx.Node]) -> squeeze_excitation.Gate | None:
     """Add the gate's layers that directly follow the run to it."""
     if (reduce := _take_convolution(editor, run)) is None:
         return None
@@ -85,14 +87,16 @@ def _take_gate(editor: Editor, run: list[fx.Node]) -> scaling.Gate | None:
     kind = type(editor.layer(node, nn.Sigmoid, nn.Hardsigmoid)) if node.op == "call_module" else node.target
     run.append(node)
     return (
-        scaling.Gate(reduce, activation, expand, _GATES[kind]) if kind in _GATES and "out" not in node.kwargs else None
+        squeeze_excitation.Gate(reduce, activation, expand, _GATES[kind])
+        if kind in _GATES and "out" not in node.kwargs
+        else None
     )
 
 
 def _take_convolution(editor: Editor, run: list[fx.Node]) -> nn.Conv2d | None:
     layer = editor.layer(follower(run[-1]), nn.Conv2d)
     run.append(run[-1].next)
-    return layer if layer is not None and scaling.suits_gate(layer) else None
+    return layer if layer is not None and squeeze_excitation.suits_gate(layer) else None
 
 
 def _scales(node: fx.Node | None, source: fx.Node, factors: fx.Node) -> bool:

@@ -7,14 +7,14 @@ from torch import Tensor, fx, nn
 
 from windtunnel.speedups.fused_kernels.editor import Editor, follower
 from windtunnel.speedups.fused_kernels.state import FusionState
-from windtunnel.speedups.kernels import norm, scaling
+from windtunnel.speedups.kernels import norm, stochastic_depth
 
 LAYERS = (nn.BatchNorm2d,)
 # Each multiplies an image by one random number. They are known by name, as the kernels need neither library.
 _CLASSES = ("torchvision.ops.stochastic_depth", "StochasticDepth"), ("timm.layers.drop", "DropPath")
 
 
-class DroppedNormLayer(nn.Module):
+class StochasticDepthLayer(nn.Module):
     def __init__(self, layer: nn.BatchNorm2d, drop: nn.Module, state: FusionState) -> None:
         super().__init__()
         self.layer, self.drop, self.state = layer, drop, state
@@ -24,7 +24,7 @@ class DroppedNormLayer(nn.Module):
             return self.state.watched(self.layer, self.drop(self.layer(features)) + residual)
         self.state.ran.add(self.layer)
         noise = self.drop(features.new_ones((len(features), 1, 1, 1)))  # the same draws as for the whole tensor
-        return self.state.watched(self.layer, scaling.dropped(features, self.layer, noise, residual))
+        return self.state.watched(self.layer, stochastic_depth.fused(features, self.layer, noise, residual))
 
 
 def rewrite(editor: Editor) -> None:
@@ -40,7 +40,7 @@ def rewrite(editor: Editor) -> None:
             run.append(run[-1].next)
         if drop is None or (residual := _residual(run)) is None:
             continue
-        fused = DroppedNormLayer(editor.layer(node, nn.BatchNorm2d), drop, editor.state)
+        fused = StochasticDepthLayer(editor.layer(node, nn.BatchNorm2d), drop, editor.state)
         editor.replace([*run, run[-1].next], fused, (node.args[0], residual))
 
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from triton import cdiv, next_power_of_2
 
-from windtunnel.speedups.kernels import expansion_kernels as kernels
+from windtunnel.speedups.kernels import bottleneck_kernels as kernels
 from windtunnel.speedups.kernels import norm, tiles
 
 _BLOCK, _TERMS, _MOST_INPUTS = kernels.BLOCK.value, 64, 256
-_LEAST_GROWTH = 4
+_LEAST_EXPANSION = 4
 _LEAST_ROWS = 128  # for each input channel: with fewer, the small matrices cost more than the passes that they save
 _STATISTICS = {"FILTERS": 16, "TERMS": _TERMS, "num_warps": 4, "num_stages": 3}
-_EXPAND = {  # by the input's channels. `programs` is for each multiprocessor, within its shared memory
+_CONV_NORM = {  # by the input's channels. `programs` is for each multiprocessor, within its shared memory
     64: {"ROWS": 64, "STAGES": 3, "num_warps": 4, "programs": 2},
     128: {"ROWS": 64, "STAGES": 4, "num_warps": 4, "programs": 1},
     256: {"ROWS": 64, "STAGES": 3, "num_warps": 4, "programs": 1},
@@ -34,7 +34,7 @@ def suits(layer: nn.Conv2d) -> bool:
         geometry == ((1, 1), (1, 1), (0, 0), 1)
         and layer.bias is None
         and layer.in_channels % _TERMS == layer.out_channels % _BLOCK == 0
-        and 0 < layer.in_channels <= min(_MOST_INPUTS, layer.out_channels // _LEAST_GROWTH)
+        and 0 < layer.in_channels <= min(_MOST_INPUTS, layer.out_channels // _LEAST_EXPANSION)
     )
 
 
@@ -57,7 +57,7 @@ def fused(
     features: Tensor, convolution: nn.Conv2d, layer: nn.BatchNorm2d, residual: Tensor | None, relu: bool
 ) -> tuple[Tensor, Tensor]:
     """Gives the result twice, as `norm.fused` does."""
-    return _Expansion.apply(
+    return _Bottleneck.apply(
         features, convolution.weight, layer.weight, layer.bias, tiles.as_rows(residual), layer, relu
     )
 
@@ -80,15 +80,15 @@ def _products(gradient: tuple[Any, ...], right: Tensor, programs: int, widest: i
     return sums.sum(0)
 
 
-def _expand(arguments: tuple[Any, ...], programs: int, **tuning: int) -> None:
-    """Run `expand` on its arguments up to the sizes."""
+def _conv_norm(arguments: tuple[Any, ...], programs: int, **tuning: int) -> None:
+    """Run `conv_norm` on its arguments up to the sizes."""
     (rows, inputs), filters = _matrix(arguments[0]).shape, len(arguments[1])
     blocks = filters // _BLOCK
     parts = min(max(1, programs * tiles.multiprocessors(arguments[0].device) // blocks), cdiv(rows, tuning["ROWS"]))
-    kernels.expand[blocks, parts](*arguments, rows, filters, inputs, TERMS=next_power_of_2(inputs), **tuning)
+    kernels.conv_norm[blocks, parts](*arguments, rows, filters, inputs, TERMS=next_power_of_2(inputs), **tuning)
 
 
-class _Expansion(torch.autograd.Function):
+class _Bottleneck(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any,
@@ -111,7 +111,7 @@ class _Expansion(torch.autograd.Function):
         )
         output = tiles.empty_images(count, outputs, height, width, features, features.dtype)
         signs = output.new_empty(output.numel() // 8, dtype=torch.uint8) if relu else None
-        _expand((features, half, residual, output, signs, *state, bias, eps), **_EXPAND[next_power_of_2(inputs)])
+        _conv_norm((features, half, residual, output, signs, *state, bias, eps), **_CONV_NORM[next_power_of_2(inputs)])
         context.save_for_backward(features, signs, moments, half, covariances, *state)
         context.set_materialize_grads(False)
         context.eps = eps

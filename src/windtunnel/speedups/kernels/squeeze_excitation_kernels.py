@@ -1,4 +1,4 @@
-"""The kernels of `scaling`. A program's tiles lie in one image, so that it has one factor for each channel.
+"""The kernels of `squeeze_excitation`. A program's tiles lie in one image, so that it has one factor for each channel.
 
 `statistics` is BatchNorm's means, variances, weights and biases, or None where there is no BatchNorm.
 """

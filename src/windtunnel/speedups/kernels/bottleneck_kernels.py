@@ -1,4 +1,4 @@
-"""The kernels of `expansion`. Its input has `inputs` channels, and its output `filters`."""
+"""The kernels of `bottleneck`. Its input has `inputs` channels, and its output `filters`."""
 
 import triton
 import triton.language as tl
@@ -106,7 +106,7 @@ def derive_statistics(
 
 
 @triton.jit(do_not_specialize=("rows",))
-def expand(
+def conv_norm(
     features: tl.tensor,
     half_weights: tl.tensor,
     residual: tl.tensor,

@@ -6,7 +6,7 @@ from harness import assert_near
 from speedups.test_norm import random_images, random_layer
 from torch import nn
 
-from windtunnel.speedups.kernels import expansion, norm
+from windtunnel.speedups.kernels import bottleneck, norm
 
 
 def compare(device, dtype, shape, filters, relu, readers):
@@ -26,7 +26,7 @@ def compare(device, dtype, shape, filters, relu, readers):
             output = norm.reference(own[0](features), own[1], added, "none", False)
             outputs = [output * passed if relu else output] * readers  # within rounding of 0, either side is right
         else:
-            outputs = expansion.fused(features, *own, added, relu)[:readers]
+            outputs = bottleneck.fused(features, *own, added, relu)[:readers]
             passed = outputs[0] > 0
         torch.autograd.backward(outputs, [each.to(features.dtype) for each in arriving])
         gradients = [each.grad for each in (features, *own.parameters(), added) if each is not None]
@@ -51,12 +51,12 @@ def test_tensors_that_fill_the_gpu(shape):
 def test_other_convolutions_and_small_batches_are_left_to_cudnn():
     usual = {"in_channels": 64, "out_channels": 256, "kernel_size": 1, "bias": False}
     for change in ({"stride": 2}, {"bias": True}, {"groups": 2}, {"out_channels": 128}, {"in_channels": 48}):
-        assert not expansion.suits(nn.Conv2d(**usual | change))
+        assert not bottleneck.suits(nn.Conv2d(**usual | change))
     convolution, layer = nn.Conv2d(**usual), nn.BatchNorm2d(256)
     features = torch.empty((8, 64, 128, 128), dtype=torch.float16, memory_format=torch.channels_last)
-    assert expansion.suits(convolution)
-    assert expansion.takes(features, convolution, layer, None, torch.float16)
-    assert not expansion.takes(features[:1, :, :4], convolution, layer, None, torch.float16)
-    assert not expansion.takes(features, convolution, layer, features, torch.float16)
+    assert bottleneck.suits(convolution)
+    assert bottleneck.takes(features, convolution, layer, None, torch.float16)
+    assert not bottleneck.takes(features[:1, :, :4], convolution, layer, None, torch.float16)
+    assert not bottleneck.takes(features, convolution, layer, features, torch.float16)
     with torch.no_grad():
-        assert not expansion.takes(features, convolution, layer.eval(), None, torch.float16)
+        assert not bottleneck.takes(features, convolution, layer.eval(), None, torch.float16)

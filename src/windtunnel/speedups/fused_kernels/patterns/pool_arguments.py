@@ -1,4 +1,4 @@
-"""Reads the window of a pooling node, for the patterns that pool."""
+"""Reads the arguments of a pooling layer or function as a `Window`, for the patterns that pool."""
 
 from typing import Any
 

@@ -1,7 +1,6 @@
-"""BatchNorm whose output is multiplied by a factor for each image and channel.
+"""Squeeze-and-excitation, with the BatchNorm and activation before it, if there are any.
 
-In squeeze-and-excitation, a gate computes the factors from each image's mean activation. The activation is never
-stored, and BatchNorm is optional. In stochastic depth, the factors are random, and a residual is added.
+A gate computes a factor for each image and channel from that image's mean activation. The activation is never stored.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -12,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from triton import cdiv
 
 from windtunnel.speedups.kernels import gate_linear, norm, tiles
-from windtunnel.speedups.kernels import scaling_kernels as kernels
+from windtunnel.speedups.kernels import squeeze_excitation_kernels as kernels
 from windtunnel.speedups.kernels.activation import Activation
 
 _ROWS, _IMAGES = 64, 128  # of a tile
@@ -33,7 +32,7 @@ def suits_gate(layer: nn.Conv2d) -> bool:
     return (layer.kernel_size, layer.padding, layer.groups) == ((1, 1), (0, 0), 1)
 
 
-def takes_gated(features: Tensor, layer: nn.BatchNorm2d | None, gate: Gate) -> bool:
+def takes(features: Tensor, layer: nn.BatchNorm2d | None, gate: Gate) -> bool:
     return (
         features.dim() == 4
         and 0 < features.numel() <= tiles.MOST_ELEMENTS
@@ -45,20 +44,14 @@ def takes_gated(features: Tensor, layer: nn.BatchNorm2d | None, gate: Gate) -> b
     )
 
 
-def gated(features: Tensor, layer: nn.BatchNorm2d | None, activation: Activation, gate: Gate) -> Tensor:
+def fused(features: Tensor, layer: nn.BatchNorm2d | None, activation: Activation, gate: Gate) -> Tensor:
     """`activation` is BatchNorm's, so it is "none" without a `layer`."""
     affine = (None, None) if layer is None else (layer.weight, layer.bias)
-    return _Gated.apply(tiles.as_rows(features), *affine, *gate.weights(), layer, activation, gate)
+    return _SqueezeExcitation.apply(tiles.as_rows(features), *affine, *gate.weights(), layer, activation, gate)
 
 
-def dropped(features: Tensor, layer: nn.BatchNorm2d, noise: Tensor, residual: Tensor) -> Tensor:
-    """`noise` has a factor for each image. It takes what `norm.takes` does."""
-    factors = noise.new_empty(features.shape[:2], dtype=torch.float32).copy_(noise.view(-1, 1))
-    return _Dropped.apply(tiles.as_rows(features), layer.weight, layer.bias, tiles.as_rows(residual), factors, layer)
-
-
-class _Pass:
-    """Launches the kernels on one input, whose BatchNorm has these `statistics`, if it has one."""
+class ChannelScale:
+    """Multiplies one input by a factor for each image and channel. `statistics` are its BatchNorm's, if any."""
 
     def __init__(self, source: Tensor, statistics: tuple[Tensor, ...], eps: float, activation: Activation) -> None:
         self._source, self._statistics, self._activation = source, statistics or None, activation
@@ -109,14 +102,14 @@ class _Pass:
         return sums[0] if parts == 1 else sums.sum(0)
 
 
-class _Gated(torch.autograd.Function):
+class _SqueezeExcitation(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, features: Tensor, weight: Tensor | None, bias: Tensor | None, *given: Any) -> Tensor:
         reduce, reduce_bias, expand, expand_bias, layer, activation, gate = given
         statistics: tuple[Any, ...] = () if layer is None else (*norm.statistics(features, layer), weight, bias)
         context.facts, context.gate = (0.0 if layer is None else float(layer.eps), activation), gate
         context.precision = precision = "ieee" if features.dtype == torch.float32 else "tf32"
-        one = _Pass(features, statistics, *context.facts)
+        one = ChannelScale(features, statistics, *context.facts)
         before_hidden, hidden = gate_linear.forward(
             means := one.means(), reduce, reduce_bias, gate.activation, precision
         )
@@ -133,7 +126,7 @@ class _Gated(torch.autograd.Function):
             context.saved_tensors
         )
         one, gate, grad_output = (
-            _Pass(features, tuple(statistics), *context.facts),
+            ChannelScale(features, tuple(statistics), *context.facts),
             context.gate,
             tiles.as_rows(grad_output),
         )
@@ -144,21 +137,3 @@ class _Gated(torch.autograd.Function):
         of_means, *of_reduce = gate_linear.backward(of_hidden, means, reduce, None, "none", context.precision)
         found = *one.gradients(grad_output, sums, factors, of_means), *of_reduce, *of_expand, None, None, None
         return tuple(each if needed else None for each, needed in zip(found, context.needs_input_grad, strict=True))
-
-
-class _Dropped(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any, features: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, factors: Tensor, layer: Any
-    ) -> Tensor:
-        statistics, context.eps = (*norm.statistics(features, layer), weight, bias), float(layer.eps)
-        context.save_for_backward(features, factors, *statistics)
-        return _Pass(features, statistics, context.eps, "none").scaled(factors, residual)
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (features, factors, *statistics), grad_output = context.saved_tensors, tiles.as_rows(grad_output)
-        one = _Pass(features, tuple(statistics), context.eps, "none")
-        sums = one.gradient_sums(grad_output, None, None)
-        return *one.gradients(grad_output, sums, factors, None), grad_output, None, None
