@@ -13,6 +13,7 @@ from programs import ROOT
 from tracking.fake_study import artifact, files_of, notices, plan_of, runs_of, store, write_results
 
 from windtunnel.cli import sync as sync_command
+from windtunnel.config.choice import Attempt, Choice
 from windtunnel.pipeline.cleanup import free
 from windtunnel.pipeline.tracking import sync
 from windtunnel.study.results import folder as results
@@ -115,6 +116,33 @@ def test_results_give_the_records_and_a_store_adds_their_files_later(empty, thei
     assert [name.rpartition("/")[2] for name in ours if ours[name] != original[name]] == ["study.json"]
 
 
+def chosen_by(attempts, name, seed=0, started="2026-01-01T00:00:00"):
+    trial, choice = measured("theirs", name, seed), Choice(on=(), steps=1, attempts=attempts)
+    return trial.model_copy(update={"origin": trial.origin.model_copy(update={"choice": choice, "started": started})})
+
+
+@pytest.mark.parametrize("source", ["results", ".windtunnel"])
+def test_auto_gains_the_latest_measurements_of_the_merged_trials_and_keeps_its_own(empty, tmp_path, source):
+    new, shared = "a" * 20, "b" * 20
+    own, superseded, finished, rival = (
+        Attempt(on=(), seconds=seconds, key=key) for seconds, key in enumerate((shared, new, new, shared))
+    )
+    ended, ended_rival = (one.model_copy(update={"ended_after": 5.0}) for one in (finished, rival))
+    later = chosen_by(
+        (finished, ended, rival, ended_rival, Attempt(on=(), seconds=1)), "aa-1", 1, "2026-02-01T00:00:00"
+    )
+    theirs, table = machine(tmp_path / "theirs", later, chosen_by((superseded,), "bb-1")), Store(empty).attempts
+    table.put(own)
+    assert merge(empty, theirs.home / source)["attempts"] == 2
+    assert [table.get(key, is_ended) for key in (new, shared) for is_ended in (False, True)] == [
+        finished,
+        ended,
+        own,
+        None,
+    ]
+    assert not merge(empty, theirs.home / source)
+
+
 def test_a_merged_study_links_its_own_trace(project, theirs):
     machine(project.home, measured("ours"))
     merge(project, theirs.home)
@@ -159,6 +187,9 @@ def test_bad_records_are_named_and_skipped_and_nothing_is_written_elsewhere(empt
         "c4-1": good.replace("aa-1", "c4-1").replace("2026-01-01T", "noon"),
         "c5-x": good.replace("aa-1", "c5-x"),
         "c6 ..-1": good.replace("aa-1", "c6 ..-1"),
+        "c9-1": chosen_by((Attempt(on=(), seconds=1, key="a" * 20),), "c9-1")
+        .model_dump_json()
+        .replace("a" * 20, "../a"),
     }
     for name, text in bad.items():
         (root / name).mkdir(exist_ok=True)
@@ -172,7 +203,7 @@ def test_bad_records_are_named_and_skipped_and_nothing_is_written_elsewhere(empt
     (root / "aa-1" / "model.safetensors").write_text("weig")
     before = files_of(tmp_path)
 
-    assert merge(empty, theirs.state) == {"trials": 1, "profiles": 1, "skipped": 12}
+    assert merge(empty, theirs.state) == {"trials": 1, "profiles": 1, "skipped": 13}
     for name in (*bad, "c7-1", "c8-1", "log.txt", "model.safetensors", "studies/"):
         assert any(name in notice for notice in notices(caplog)), name
     written = {name for name in files_of(tmp_path).keys() - before.keys() if not name.endswith(".lock")}

@@ -14,6 +14,7 @@ KINDS = ("trials", "profiles", "studies")
 REMARKS = {
     "renumbered": "Records whose id was taken, which got the next measurement number",
     "files": "Files added to records that were here already",
+    "attempts": "Measurements from which `auto` chose the trials' switches",
     "skipped": "Skipped, as named above",
 }
 

@@ -75,8 +75,9 @@ class _Merger:
     def take_store(self, root: Path) -> None:
         # Listed first: in a store that is in use, a study is written after its trials.
         studies = self._folders(root / "studies", "study.json", Study)
-        ids = {}
-        for trial, folder in self._folders(root / "trials", "trial.json", Trial):
+        ids, trials = {}, self._folders(root / "trials", "trial.json", Trial)
+        self._add_attempts(trial for trial, _ in trials)
+        for trial, folder in trials:
             files = self._files_inside(folder, (LOG, SAMPLES, WEIGHTS, RETIMINGS))
             ids[trial.id] = self._add(self.store.trials, trial, files)
         for profile, folder in self._folders(root / "profiles", "profile.json", Profile):
@@ -86,6 +87,7 @@ class _Merger:
 
     def take_results(self, folder: Path) -> None:
         found = [self._read(path, Trial) for path in sorted((folder / "trials").glob(TRIAL_FILES))]
+        self._add_attempts(filter(None, found))
         ids = {trial.id: self._add(self.store.trials, trial, {}) for trial in found if trial}
         try:
             if not all(found):
@@ -107,6 +109,20 @@ class _Merger:
             known: dict[str, Any] = {"id": study_id(results.plan, trials), "trials": [trial.id for trial in trials]}
             study = Study(**known, plan=results.plan, reported=reported, git_commit=None, dvc_experiment=None)
             self._add_study(study, ids, folder)
+
+    def _add_attempts(self, trials: Iterable[Trial]) -> None:
+        """Remember the measurements from which `auto` chose these trials' switches, so that it chooses them again.
+
+        They are taken from the trials' records, which a results folder has too. The latest trial's are preferred.
+        """
+        ordered, table = sorted(trials, key=lambda trial: trial.origin.started), self.store.attempts
+        attempts = [attempt for trial in ordered if trial.origin.choice for attempt in trial.origin.choice.attempts]
+        latest = {(attempt.key, attempt.ended_after is not None): attempt for attempt in attempts if attempt.key}
+        # An ended launch would hide a finished one, so it is never added after one. The order puts it first.
+        for (key, ended), attempt in sorted(latest.items(), reverse=True):
+            if not (table.get(key, ended) or table.get(key, ended=False)):
+                table.put(attempt)
+                self.counts["attempts"] += 1
 
     def _add(self, table: RecordTable[R], record: R, files: Files) -> str:
         """Returns the id that the record has here."""

@@ -16,6 +16,7 @@ from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from windtunnel.config.choice import Attempt
 from windtunnel.config.machine import Machine
 from windtunnel.launch.job import TRACE
 from windtunnel.study.planning.plan import Variant
@@ -100,11 +101,32 @@ def warn_of_damage(folder: Path) -> None:
     log.warning("%s is damaged or from a later release: it is left alone and not used.", folder)
 
 
+class AttemptTable:
+    """What `auto` has measured. A key can have both a finished launch and one that was ended during its set-up."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def get(self, key: str, ended: bool) -> Attempt | None:
+        try:
+            return Attempt.model_validate_json(self._path(key, ended).read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def put(self, attempt: Attempt) -> None:
+        assert attempt.key is not None
+        write_atomically(self._path(attempt.key, attempt.ended_after is not None), attempt.model_dump_json(indent=1))
+
+    def _path(self, key: str, ended: bool) -> Path:
+        return self.root / (f"{key}.ended.json" if ended else f"{key}.json")
+
+
 class Store:
     def __init__(self, project: Project) -> None:
         self.root = project.state / "store"
         self.trials = RecordTable(self.root / "trials", Trial, "trial.json")
         self.profiles = RecordTable(self.root / "profiles", Profile, "profile.json")
+        self.attempts = AttemptTable(self.root / "auto")
 
     def with_retimings(self, trial: Trial) -> Trial:
         """Add the re-timings that were made since the trial was stored."""

@@ -1,5 +1,7 @@
 """`auto`'s measurements as real launches. A CPU plans none, so those tests mark the switch as measured themselves."""
 
+import shutil
+
 import pytest
 from study.toys import runner_for
 
@@ -8,6 +10,8 @@ from windtunnel.measure.probe import probe
 from windtunnel.pipeline import stages
 from windtunnel.pipeline.workloads import make_plan
 from windtunnel.study.results.folder import read_results
+from windtunnel.study.store.merge import merge
+from windtunnel.study.store.store import Store
 from windtunnel.workloads.classifier import kernel_cache, runner
 from windtunnel.workloads.classifier.auto import search
 from windtunnel.workloads.classifier.auto.attempts import Attempts
@@ -40,6 +44,9 @@ def test_the_choice_is_trained_remembered_and_reported(plan_for, planning_projec
 
     assert stages.train(plan, planning_project) == [trial]
     assert len(launches) == 3
+    elsewhere = shutil.move(Store(planning_project).root, tmp_path / "cluster")
+    merge(planning_project, elsewhere)
+    assert (stages.train(plan, planning_project), len(launches)) == ([trial], 3)
     stages.aggregate(plan, [trial], [], tmp_path / "draft")
     results = read_results(tmp_path / "draft")
     assert results.plan.variants[0].config == trial.config

@@ -3,9 +3,6 @@
 import logging
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-
-from pydantic import ValidationError
 
 from windtunnel.config.choice import Attempt, StepTiming
 from windtunnel.config.resolved import Config
@@ -14,7 +11,6 @@ from windtunnel.measure.sample import Sample
 from windtunnel.study.planning.plan import Variant
 from windtunnel.study.running.trial_runner import TrialRunner
 from windtunnel.study.workload import RunRequest
-from windtunnel.system.files import write_atomically
 from windtunnel.system.hashing import hash_json
 from windtunnel.workloads.classifier import kernel_cache, runner
 from windtunnel.workloads.classifier.auto.search import COMPILE, Combination
@@ -40,13 +36,6 @@ def with_switches(variant: Variant, on: Combination) -> Variant:
     return variant.model_copy(update={"config": config})
 
 
-def _read(path: Path) -> Attempt | None:
-    try:
-        return Attempt.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
-        return None
-
-
 class _TooSlow(Exception):
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -61,21 +50,22 @@ class Attempts:
 
     def __call__(self, on: Combination, warm: bool, longest_setup: float | None) -> Attempt:
         variant = with_switches(self.variant, on)
-        finished = self.trials.store.root / "auto" / f"{self._key(variant, warm)}.json"
-        # Kept apart and asked first, so that a short run's answer stays when a longer one has waited for the set-up.
-        ended = finished.with_suffix(".ended.json")
-        if (known := _read(ended)) and longest_setup is not None and longest_setup <= (known.ended_after or 0):
+        remembered, key = self.trials.store.attempts, self._key(variant, warm)
+        # An ended launch comes first, so that a short run keeps its answer when a longer one has waited it out.
+        known = remembered.get(key, ended=True)
+        if known and longest_setup is not None and longest_setup <= (known.ended_after or 0):
             return known
-        if known := _read(finished):
+        if known := remembered.get(key, ended=False):
             return known
         log.info("Measuring %s with %s (untimed)", variant.name, combination(on))
         # A measured switch that fails is a result, and nothing to fall back from.
-        automatic = tuple(key for key in variant.automatic if key not in variant.measured)
+        automatic = tuple(switch for switch in variant.automatic if switch not in variant.measured)
         launch = partial(self._launch, on=on, warm=warm, longest_setup=longest_setup)
         attempt = self.trials.run_untimed(variant.model_copy(update={"automatic": automatic}), launch)
         # If the first combination fails by itself, so will the trial, and the user may mend the cause.
         if attempt.timing or attempt.unusable or longest_setup is not None:
-            write_atomically(finished if attempt.ended_after is None else ended, attempt.model_dump_json(indent=1))
+            attempt = attempt.model_copy(update={"key": key})
+            remembered.put(attempt)
         return attempt
 
     def _key(self, variant: Variant, warm: bool) -> str:
