@@ -56,6 +56,8 @@ base:
     muon_momentum: 0.9
     average: null
   launch: {processes: 1, nodes: 1, data_parallel: 0}
+# A brief scale trains only the variants that its claims about speed compare, on enough batches for a steady rate. Its
+# fractions give whole batches, because a short last one is a new shape for cuDNN to plan. It evaluates on few images.
 scales:
   brief:
     run: {measure.warm_up: false, measure.profile: false, tracking.log_model: false}

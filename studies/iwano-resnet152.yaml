@@ -25,7 +25,7 @@ tolerates: [out_of_memory]
 scales:
   brief:
     only: [{train.batch_size: 128}, {train.batch_size: 2048}]
-    run: {measure.profile: true}
+    run: {repeats: 1, measure.profile: true}  # the claims read only the profiles
 claims:
   - text: CPU time falls with a larger batch.
     published: falls

@@ -8,7 +8,7 @@ grid:
 tolerates: [out_of_memory]
 scales:
   brief:
-    base: {train.epochs: 1, data.fraction: 0.2}
+    base: {train.epochs: 1, data.holdout: 0.01, data.fraction: 0.25859}  # 12,800 images
 claims:
   - text: No other batch size trains faster than 128.
     published: 128 is best

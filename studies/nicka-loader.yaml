@@ -11,7 +11,11 @@ grid:
 within: [model.name]
 scales:
   brief:
-    only: [{model.name: vgg16_bn}]
+    base: {data.holdout: 0.01, data.fraction: 0.07758}  # 3,840 images
+    exceptions:  # the faster models need more to train for over a second
+      - {of: {model.name: resnet18}, data.fraction: 0.15515}  # 7,680
+      - {of: {model.name: squeezenet1_0}, data.fraction: 0.15515}
+      - {of: {model.name: alexnet}, data.fraction: 0.46545}  # 23,040
 claims:
   - text: Without pinned memory, training takes 40% longer on average.
     published: 1.4x

@@ -20,7 +20,7 @@ grid:
   train.pin_memory: [false, true]
 scales:
   brief:
-    base: {train.epochs: 1, data.fraction: 0.1, data.holdout: 0.02}
+    base: {train.epochs: 1, data.holdout: 0.01, data.fraction: 0.19394}  # 9,600 images
     only:
       - {train.amp: off, train.accumulation: 1, train.pin_memory: false}
       - {train.amp: fp16, train.accumulation: 2, train.pin_memory: true}
@@ -39,5 +39,3 @@ claims:
     about: 0
   - {text: Accuracy with the switches off., published: 98%, figure: accuracy, of: *off, about: 0.98}
   - {text: Accuracy with the switches on., published: 98%, figure: accuracy, of: *on, about: 0.98}
-  - {text: Time with the switches off., published: 1.80 h, figure: seconds, of: *off, about: 6480}
-  - {text: Time with the switches on., published: 1.05 h, figure: seconds, of: *on, about: 3780}

@@ -16,5 +16,3 @@ claims:
     about: 0
   - {text: Accuracy with the switches off., published: 90%, figure: accuracy, of: *off, about: 0.9}
   - {text: Accuracy with the switches on., published: 90%, figure: accuracy, of: *on, about: 0.9}
-  - {text: Time with the switches off., published: 1.70 h, figure: seconds, of: *off, about: 6120}
-  - {text: Time with the switches on., published: 1.11 h, figure: seconds, of: *on, about: 3996}

@@ -5,6 +5,9 @@ notes:
     The source's script for "on" neither clips nor scales the loss, and its script for "off" pins memory too. Here
     every variant clips each entry of the gradient at 0.01, fp16 has a loss scaler, and "off" does not pin.
   - The source's one-cycle schedule is PyTorch's, which also cycles Adam's first beta. Here that stays at 0.9.
+  - >-
+    The times for "on" are 0.46 and 0.18 hours in the paper, and 46 and 18 minutes in the code's README. The claims use
+    the paper's.
   - The variant tuned is not in the source. It is the same recipe with every switch left to Windtunnel.
 base:
   model: {name: resnet50, stem: small}
@@ -20,7 +23,10 @@ beside_grid:
     preset: switches_auto
 scales:
   brief:
-    base: {train.epochs: 1, data.fraction: 0.25}
+    base: {train.epochs: 1, data.holdout: 0.01, data.fraction: 0.25859}  # 12,800 images
+    only:
+      - {train.amp: off, train.accumulation: 1, train.pin_memory: false}
+      - {train.amp: fp16, train.accumulation: 2, train.pin_memory: true}
 claims:
   - text: The three switches make training 1.9 times as fast.
     published: 1.87x (0.86 h to 0.46 h)
@@ -36,5 +42,3 @@ claims:
     about: -0.0007
   - {text: Accuracy with the switches off., published: 93.07%, figure: accuracy, of: *off, about: 0.9307}
   - {text: Accuracy with the switches on., published: 93.00%, figure: accuracy, of: *on, about: 0.93}
-  - {text: Time with the switches off., published: 0.86 h, figure: seconds, of: *off, about: 3096}
-  - {text: Time with the switches on., published: 0.46 h, figure: seconds, of: *on, about: 1656}

@@ -3,6 +3,7 @@ question: What do mixed precision, accumulation and pinned memory gain for ViT o
 notes:
   - >-
     Chosen here: ViT-B/16 at 224 px with timm's ImageNet weights, a cosine schedule, flips and two loader workers.
+  - The variant tuned is not in the source. It is the recipe of "off" with every switch left to Windtunnel.
 base:
   model:
     name: timm/vit_base_patch16_224.augreg2_in21k_ft_in1k
@@ -16,9 +17,12 @@ grid:
   train.amp: [off, fp16]
   train.accumulation: [1, 15]
   train.pin_memory: [false, true]
+beside_grid:
+  tuned:
+    preset: switches_auto
 scales:
   brief:
-    base: {train.epochs: 1, data.fraction: 0.05, data.holdout: 0.02}
+    base: {train.epochs: 1, data.holdout: 0.01, data.fraction: 0.08485}  # 4,200 images
     only:
       - {train.amp: off, train.accumulation: 1, train.pin_memory: false}
       - {train.amp: fp16, train.accumulation: 15, train.pin_memory: true}
@@ -37,5 +41,3 @@ claims:
     about: -0.001
   - {text: Accuracy with the switches off., published: 97.1%, figure: accuracy, of: *off, about: 0.971}
   - {text: Accuracy with the switches on., published: 97.0%, figure: accuracy, of: *on, about: 0.97}
-  - {text: Time with the switches off., published: 4.2 h, figure: seconds, of: *off, about: 15120}
-  - {text: Time with the switches on., published: 2.0 h, figure: seconds, of: *on, about: 7200}

@@ -22,5 +22,3 @@ claims:
     about: 0
   - {text: Accuracy with the switches off., published: 84.3%, figure: accuracy, of: *off, about: 0.843}
   - {text: Accuracy with the switches on., published: 84.3%, figure: accuracy, of: *on, about: 0.843}
-  - {text: Time with the switches off., published: 6.2 h, figure: seconds, of: *off, about: 22320}
-  - {text: Time with the switches on., published: 2.5 h, figure: seconds, of: *on, about: 9000}

@@ -20,7 +20,7 @@ grid:
 tolerates: [out_of_memory]
 scales:
   brief:
-    base: {train.epochs: 1, data.fraction: 0.06, data.holdout: 0.02}
+    base: {train.epochs: 1, data.holdout: 0.01, data.fraction: 0.06465}  # 3,200 images
 claims:
   - text: At batch 32, two GPUs take longer than one.
     published: one is faster

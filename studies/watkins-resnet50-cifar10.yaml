@@ -24,7 +24,7 @@ grid:
 tolerates: [out_of_memory]
 scales:
   brief:
-    base: {train.epochs: 1, data.fraction: 0.06, data.holdout: 0.02}
+    base: {train.epochs: 1, data.holdout: 0.01, data.fraction: 0.15515}  # 7,680 images
     only: [{variant: 1-gpu, train.num_workers: 8}]
     run: {measure.profile: true}
 claims:
@@ -36,7 +36,7 @@ claims:
     at_least: 1.5
     at_most: 2
     tolerance: 0.05
-  - text: It does so at every number of GPUs.
+  - text: FP16 trains 1.5 to 2 times as fast at every number of GPUs.
     published: 1.5 to 2x
     figure: images_per_second
     of: {train.amp: fp16, train.batch_size: 256, train.num_workers: 8}

@@ -2,12 +2,15 @@ extends: watkins-resnet50-cifar10
 question: How near do precision, batch size and input threads bring ResNet-50 to its ceiling, on images from disk?
 notes:
   - It needs an ImageNet-style folder in data.path, whose images the workers read and decode in every epoch.
+  - The brief scale trains on 6% of the folder, so a verdict at batch 256 needs about 90,000 images in it.
 base:
   data: {name: folder, augment: [crop, flip], stream: true}
 scales:
   brief:
-    only: [{variant: 1-gpu, train.amp: fp16, train.batch_size: 256}]
-    run: {measure.profile: false}
+    base: {data.holdout: 0.02, data.fraction: 0.06}
+    only:
+      - {variant: 1-gpu, train.num_workers: 8}
+      - {variant: 1-gpu, train.amp: fp16, train.batch_size: 256}
 claims:
   - text: FP16 trains 1.5 to 2 times as fast, on one GPU.
     published: 1.5 to 2x
@@ -17,7 +20,7 @@ claims:
     at_least: 1.5
     at_most: 2
     tolerance: 0.05
-  - text: It does so at every number of GPUs.
+  - text: FP16 trains 1.5 to 2 times as fast at every number of GPUs.
     published: 1.5 to 2x
     figure: images_per_second
     of: {train.amp: fp16, train.batch_size: 256, train.num_workers: 8}

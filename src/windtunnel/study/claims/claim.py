@@ -1,7 +1,7 @@
 """A claim as the plan holds it: which variants it is about, and which values would bear it out."""
 
 import math
-from typing import Literal
+from typing import Literal, get_args
 
 from windtunnel.config.metric import Metric
 from windtunnel.config.resolved import Frozen
@@ -40,6 +40,14 @@ class Claim(Frozen):
     @property
     def compares(self) -> bool:
         return any(against is not None for _, against in self.cells)
+
+    @property
+    def variants(self) -> list[str]:
+        return list(dict.fromkeys(name for cell in self.cells for name in cell if name is not None))
+
+    @property
+    def from_profiles(self) -> bool:
+        return self.figure in get_args(ProfileFigure)
 
     @property
     def limits(self) -> tuple[float, float]:

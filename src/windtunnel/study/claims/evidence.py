@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import get_args
 
 from windtunnel.config.metric import Metric
-from windtunnel.study.claims.claim import SCORES, TIMED_IN_PROFILES, TIMED_IN_TRIALS, Claim, ProfileFigure
+from windtunnel.study.claims.claim import SCORES, TIMED_IN_PROFILES, TIMED_IN_TRIALS, Claim
 from windtunnel.study.planning.plan import Plan, Variant
 from windtunnel.study.store.records import Profile, Trial
 from windtunnel.study.verdicts.comparability import EpochTotals
 from windtunnel.study.verdicts.means import timed, timed_pairs
 from windtunnel.study.verdicts.summarise import trials_by_variant
 
+FEWEST_BATCHES = 20  # in a shortened run with fewer, the wait for the first one can decide a ratio of times
 _OF_GPUS = ("peak_gpu_bytes", "cuda_seconds", "kernel_calls", "operator_gpu_bytes")
 _TIMED = (*TIMED_IN_TRIALS, *TIMED_IN_PROFILES, "ceiling_share")
 _AT_ANY_LENGTH = ("peak_gpu_bytes", "ceiling_share")
@@ -26,7 +26,8 @@ class Evidence:
         self._variants = {variant.name: variant for variant in plan.variants}
         self._not_run = {variant.name: variant.reason for variant in plan.not_run}
         self._trials = trials_by_variant(plan, trials)
-        self._profiles = {profile.variant: profile for profile in profiles}
+        self._profiles = {profile.variant: profile for profile in profiles}  # the last of each variant
+        self._every_profile = profiles
 
     def values(self, claim: Claim, cell: tuple[str, str | None]) -> dict[int, float]:
         """By seed: a score, or another figure's logarithm, less that of the variant that it is set against."""
@@ -54,12 +55,12 @@ class Evidence:
         return max((1 / count for count in counts if count), default=0.0)
 
     def diverged(self, claim: Claim) -> bool:
-        return any(trial.status == "diverged" for name in _names(claim) for trial in self._trials[name])
+        return any(trial.status == "diverged" for name in claim.variants for trial in self._trials[name])
 
     def noisy(self, claim: Claim) -> bool:
         records: list[Trial | Profile] = []
-        for name in _names(claim) if claim.figure in _TIMED else ():
-            records += [self._profiles[name]] if claim.figure in get_args(ProfileFigure) else self._trials[name]
+        for name in claim.variants if claim.figure in _TIMED else ():
+            records += [self._profiles[name]] if claim.from_profiles else self._trials[name]
         retimings = [retiming for record in records if isinstance(record, Trial) for retiming in record.retimings]
         return any(record.noise for record in records) or any(retiming.noise for retiming in retimings)
 
@@ -68,7 +69,7 @@ class Evidence:
         return next(self._obstacles(claim), None)
 
     def _obstacles(self, claim: Claim) -> Iterator[str]:
-        plan, names = self._plan, _names(claim)
+        plan, names = self._plan, claim.variants
         if not plan.machine.gpus and (claim.figure in _OF_GPUS or (plan.about_gpus and claim.figure not in SCORES)):
             yield "It is about GPUs, and this run was on a CPU."
         for name in names:
@@ -100,12 +101,15 @@ class Evidence:
         for variant in (variant for variant in variants if variant.sliced or self._plan.scale == "brief"):
             if (variant.effective_batch or 0) > variant.train_samples > 0:
                 yield f"{variant.name} had too few images to fill one batch."
+            batches = variant.steps * variant.settings.get("train.accumulation", 1)
+            if claim.figure in TIMED_IN_TRIALS and 0 < batches < FEWEST_BATCHES:
+                yield f"{variant.name} trained on {batches} batches, and a steady rate needs {FEWEST_BATCHES}."
 
     def _why_unknown(self, claim: Claim, name: str) -> str:
         trials, profile = self._trials[name], self._profiles.get(name)
         if trials and all(trial.status != "ok" for trial in trials):
             return _ENDINGS.get(trials[-1].status, "failed")
-        if claim.figure in get_args(ProfileFigure):
+        if claim.from_profiles:
             if profile is None:
                 return "was not profiled: set measure.profile=true"
             return f"has no {claim.figure} in its profile" if profile.step else "could not be profiled"
@@ -117,7 +121,10 @@ class Evidence:
         variant, figure = self._variants.get(name), str(claim.figure)
         if variant is None or (figure in SCORES and variant.timing_only):
             return {}
-        if figure in get_args(ProfileFigure):
+        if figure == "ceiling_share":  # both its times are of one profile, so each profile is a round
+            own = (profile for profile in self._every_profile if profile.variant == name)
+            found = {number: _of_profile(figure, profile, variant) for number, profile in enumerate(own)}
+        elif claim.from_profiles:
             found = {0: _of_profile(figure, self._profiles.get(name), variant)}
         elif figure == "metric":
             found = {t.seed: t.value_of(self._plan.metric) for t in self._trials[name] if t.status == "ok"}
@@ -126,10 +133,6 @@ class Evidence:
         if figure in SCORES:
             return {seed: value for seed, value in found.items() if value is not None}
         return {seed: math.log(value) for seed, value in found.items() if value and value > 0}
-
-
-def _names(claim: Claim) -> list[str]:
-    return list(dict.fromkeys(name for cell in claim.cells for name in cell if name is not None))
 
 
 def _logs(figure: str, trials: Sequence[Trial]) -> dict[int, float]:

@@ -7,10 +7,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Literal, get_args
+from typing import Literal
 
 from windtunnel.config.resolved import Frozen
-from windtunnel.study.claims.claim import SCORES, TIMED_IN_TRIALS, Claim, ProfileFigure
+from windtunnel.study.claims.claim import SCORES, TIMED_IN_TRIALS, Claim
 from windtunnel.study.claims.evidence import Evidence
 from windtunnel.study.planning.plan import Plan
 from windtunnel.study.store.records import Profile, Trial
@@ -54,27 +54,42 @@ def _finding(claim: Claim, evidence: Evidence, rules: Rules) -> Finding:
     if claim.untestable:
         return Finding(claim=claim, outcome="not testable here", reason=claim.untestable)
     readings = tuple(_readings(claim, evidence, rules))
-    if obstacle := evidence.obstacle(claim):
-        undecided = tuple(reading.model_copy(update={"outcome": "not testable here"}) for reading in readings)
-        return Finding(claim=claim, outcome="not testable here", reason=obstacle, readings=undecided)
-    outcome, reason = _decided(claim, readings)
+    obstacle = evidence.obstacle(claim)
+    if obstacle is None:
+        outcome, reason = _decided(claim, readings)
+    else:
+        readings = tuple(_unless_testable(reading, claim, evidence) for reading in readings)
+        outside = sum(reading.outcome == "does not hold here" for reading in readings)
+        if not outside:
+            undecided = tuple(reading.model_copy(update={"outcome": "not testable here"}) for reading in readings)
+            return Finding(claim=claim, outcome="not testable here", reason=obstacle, readings=undecided)
+        outcome = "does not hold here"  # whatever the other cases would show
+        reason = f"It fails in {outside} of its {len(claim.cells)} cases, although not all were tested. {obstacle}"
     if outcome == "holds" and claim.figure in SCORES and evidence.diverged(claim):
         outcome, reason = "unresolved", "Some of its trials diverged, so those that finished can't show that it holds."
     noise = " The timings are flagged as noisy." if evidence.noisy(claim) else ""
     return Finding(claim=claim, outcome=outcome, reason=reason + noise, readings=readings)
 
 
+def _unless_testable(reading: Reading, claim: Claim, evidence: Evidence) -> Reading:
+    """Keep a reading's outcome only if it is of one case, which the run could test on its own."""
+    if claim.over == "each" and not evidence.obstacle(claim.model_copy(update={"cells": reading.cells})):
+        return reading
+    return reading.model_copy(update={"outcome": "not testable here"})
+
+
 def _readings(claim: Claim, evidence: Evidence, rules: Rules) -> Iterator[Reading]:
     values = {cell: seen for cell in claim.cells if (seen := evidence.values(claim, cell))}
     groups = [tuple(values)] if claim.over == "mean" and values else [(cell,) for cell in values]
+    cases = 1 if claim.over == "mean" else len(claim.cells)  # with those that were not measured
     for cells in groups:
         if samples := _samples(claim, cells, values):
             step = max(evidence.step(claim, name) for name, _ in cells) if claim.in_percent else 0.0
             found = Differences.of(samples, least_spread(step, 1 + claim.compares))
-            if claim.figure in TIMED_IN_TRIALS:  # allow for skewed noise on either side
+            if claim.figure in TIMED_IN_TRIALS or _profiled_in_rounds(claim, values):  # allow for skewed noise
                 found = Gains(found.count, found.mean, found.spread, found.spread, found.spread)
             # Profiles are taken once, however often the rounds are looked at.
-            tail = time_tail(found.count, Rules() if _profiled(claim) else rules, len(groups))
+            tail = time_tail(found.count, Rules() if claim.from_profiles else rules, cases)
             value = _possible(found.interval(tail), claim) if claim.figure in SCORES else found.ratio(tail)
             if claim.figure in _COUNTED:
                 value = Interval(estimate=value.estimate, low=value.estimate, high=value.estimate)
@@ -90,15 +105,15 @@ def _possible(value: Interval, claim: Claim) -> Interval:
     )
 
 
-def _profiled(claim: Claim) -> bool:
-    return claim.figure in get_args(ProfileFigure)
+def _profiled_in_rounds(claim: Claim, values: dict[Cell, dict[int, float]]) -> bool:
+    return claim.from_profiles and all(len(own) > 1 for own in values.values())
 
 
 def _samples(claim: Claim, cells: Sequence[Cell], values: dict[Cell, dict[int, float]]) -> list[float]:
-    """One for each round. A variant has a single profile, so there the cells are the samples, if none shares one."""
-    if _profiled(claim):
+    """One for each round. With a single profile of each variant, the cells are the samples, if none shares one."""
+    if claim.from_profiles and not _profiled_in_rounds(claim, values):
         names = [name for cell in cells for name in cell if name is not None]
-        each = [value for cell in cells for value in values[cell].values()]
+        each = [fmean(values[cell].values()) for cell in cells]
         return each if len(set(names)) == len(names) else [fmean(each)]
     rounds = defaultdict(list)
     for cell in cells:
@@ -132,8 +147,8 @@ def _decided(claim: Claim, readings: Sequence[Reading]) -> tuple[Outcome, str]:
     if not undecided:
         return "holds", f"{some(len(readings))} lies within the limits."
     if all(reading.samples > 1 for reading in undecided):
-        remedy = "" if _profiled(claim) else " More rounds would narrow it."
+        remedy = "" if claim.from_profiles else " More rounds would narrow it."
         return "unresolved", f"{some(len(undecided))} crosses a limit.{remedy}"
-    if _profiled(claim):
+    if claim.from_profiles:
         return "unresolved", "One profile of each variant gives no interval."
     return "unresolved", "One trial gives no interval: run 3 rounds or more."

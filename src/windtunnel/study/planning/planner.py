@@ -161,6 +161,8 @@ def _at_scale(params: Params, study: Study, typed: Iterable[str]) -> tuple[Param
     effects = []
     if pairs := [f"{key}={format_value(value)}" for key, value in (study.scaled | run).items()]:
         effects.append(f"sets {' '.join(pairs)}")
+    if study.has_exceptions:
+        effects.append("gives some variants values of their own")
     if study.thinned:
         effects.append(f"leaves out {study.thinned} of {study.thinned + len(study.entries)} variants")
     if not effects:

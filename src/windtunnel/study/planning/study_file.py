@@ -57,6 +57,10 @@ class Scale(_Section):
 
     base: dict[Any, Any] = Field(default={}, description=_BASE)
     only: list[Any] | None = Field(default=None, description=_ONLY)
+    # `read_study` turns each into a selector and its overrides.
+    exceptions: list[Any] = Field(
+        default=[], description="a list of selectors with overrides, as in [{of: plain, data.fraction: 0.5}]"
+    )
     run: dict[Any, Any] = Field(
         default={}, description="keys that hold for the whole run, as in {measure.profile: false}"
     )
@@ -160,10 +164,17 @@ def _read_scale(name: Any, given: Any, file: str) -> Scale:
     if name not in SCALES:
         raise BadInput(f"{file}: there is no scale {name}; there are {' and '.join(SCALES)}.")
     if not isinstance(given, dict | None):
-        raise BadInput(f"{where} takes base, only and run, as in {{base: {{train.epochs: 1}}}}.")
+        raise BadInput(f"{where} takes base, exceptions, only and run, as in {{base: {{train.epochs: 1}}}}.")
     scale = Scale.parse(given or {}, "a scale", where)
     base, run = read_overrides(scale.base, f"{where}, base"), known_keys(scale.run, f"{where}, run")
     for key in run:
         if key not in _RUN_KEYS:
             raise BadInput(f"{where}: run takes {', '.join(_RUN_KEYS)}, not {key}. Other overrides go in base.")
-    return scale.model_copy(update={"base": base, "run": run})
+    exceptions = [_read_exception(exception, f"{where}, exceptions") for exception in scale.exceptions]
+    return scale.model_copy(update={"base": base, "exceptions": exceptions, "run": run})
+
+
+def _read_exception(given: Any, where: str) -> tuple[Any, dict[str, Any]]:
+    if not isinstance(given, dict) or given.get("of") is None:
+        raise BadInput(f"{where}: each takes `of` and overrides, as in {{of: plain, data.fraction: 0.5}}.")
+    return given["of"], read_overrides({key: value for key, value in given.items() if key != "of"}, where)

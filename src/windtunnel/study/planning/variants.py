@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from windtunnel.config.outcome import Status
@@ -39,8 +39,9 @@ class Study:
     source: str | None = None
     notes: tuple[str, ...] = ()
     scale: str | None = None  # None for a study that has only one
-    scaled: dict[str, Any] = field(default_factory=dict)  # what the scale overrides in every variant
-    run: dict[str, Any] = field(default_factory=dict)  # and what it sets for the whole run
+    scaled: dict[str, Any] = field(default_factory=dict)  # what the scale overrides, but for its exceptions
+    has_exceptions: bool = False
+    run: dict[str, Any] = field(default_factory=dict)  # what the scale sets for the whole run
     thinned: int = 0  # variants that the scale leaves out
     within: tuple[str, ...] = ()
     about_gpus: bool = False
@@ -59,6 +60,7 @@ def define(name: str, spec: StudyFile, values: dict[str, Any], gpus: int, where:
     scale: Scale = spec.scales.get(values["scale"], Scale())
     every = _entries(spec, spec.base | scale.base, values, where)
     cells = Cells({entry.name: entry.cell for entry in every})
+    every = _with_exceptions(every, scale, cells, values, f"{where}, scale {values['scale']}, exceptions")
     cells.require_factors(spec.within, f"{where}, within")
     whole = _only(_for_machine(every, spec, gpus, where), spec.only, cells, f"{where}, only")
     entries = _only(whole, scale.only, cells, f"{where}, scale {values['scale']}, only")
@@ -74,6 +76,7 @@ def define(name: str, spec: StudyFile, values: dict[str, Any], gpus: int, where:
         notes=tuple(map(_on_one_line, spec.notes)),
         scale=values["scale"] if spec.scales else None,
         scaled=scale.base,
+        has_exceptions=bool(scale.exceptions),
         run=scale.run,
         thinned=len(whole) - len(entries),
         within=tuple(spec.within),
@@ -101,6 +104,20 @@ def _entries(spec: StudyFile, base: dict[str, Any], values: dict[str, Any], wher
     if len({entry.name for entry in entries}) < len(entries):
         raise BadInput(f"{where} gives two variants the same name. Remove the repeated name or grid value.")
     return entries
+
+
+def _with_exceptions(
+    entries: list[Entry], scale: Scale, cells: Cells, values: dict[str, Any], where: str
+) -> list[Entry]:
+    """Give some variants other values than the scale's `base` does, such as more images for a faster model."""
+    changes: dict[str, dict[str, Any]] = {entry.name: {} for entry in entries}
+    for selector, overrides in scale.exceptions:
+        for name in cells.matching(selector, where):
+            changes[name] |= {key: _substitute(value, values, where) for key, value in overrides.items()}
+    for entry in entries:
+        for key in changes[entry.name].keys() & entry.cell.keys():
+            raise BadInput(f"{where}: the grid varies {key}, so the variants' names would be wrong. Remove it here.")
+    return [replace(entry, overrides=entry.overrides | changes[entry.name]) for entry in entries]
 
 
 def _named(variants: dict[Any, Any], ladder: bool, where: str) -> list[Entry]:

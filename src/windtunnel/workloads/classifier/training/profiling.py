@@ -27,6 +27,8 @@ def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
     real = endless_steps(trainer, trainer.feed)
     guess = max(ranks.gather(seconds_per_step(trainer, real, 3)))
     count = max(3, min(MOST_TIMED_STEPS, round(TIMED_SECONDS / guess)))
+    # Workers that can't keep up deliver their batches all at once. Fewer steps than workers could miss the wait.
+    count += -count % max(1, trainer.config.train.num_workers)
     seconds_per_step(trainer, real, count // 4 + 1)  # uses up what the loader had fetched ahead
     waited = waited_for(trainer.feed)
     step_seconds = seconds_per_step(trainer, real, count)

@@ -1,0 +1,185 @@
+"""Writes docs/published.md and its charts from the kept data: the findings first, and then each claim."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from replication import advice, untested
+from replication.kept import Kept, Row, read_kept
+from replication.verdicts import Tested, Verdict, verdicts
+from windtunnel.report import claims
+from windtunnel.report import numbers as n
+from windtunnel.report.blocks import Forest
+from windtunnel.report.render.figures import to_png
+from windtunnel.study.verdicts.means import mean
+from windtunnel.system.files import write_atomically
+
+OPENING = """Windtunnel repeats five published experiments, to see which of their advice still pays. {tally}
+
+A gain is a ratio of steady training, without set-up. Advice *pays* if the whole 95% interval of its gain lies above
+{least}, and *does not pay* if none of it does. A claim *holds* only if the source's own figure is borne out, so advice
+can pay while its claim does not hold."""
+FULL_SCALE = """The times are context, and no claim. Ours are from launch to exit, on {hardware}. The source's code is
+written for Google Colab, and we have not found which GPU it ran on. `tuned` is the recipe of "off" with Windtunnel's
+own switches, and stands beside the source's figures for "off"."""
+ABOUT_VIT = """Our ViT-B/16 starts from timm's `augreg2_in21k_ft_in1k` weights, which may not be the source's. The
+accuracy curve in the source's repository reaches about 97% and ends after 420 optimizer steps, as a run with the
+switches on does. `tuned` takes 7,150."""
+ABOUT_CLAIMS = """[Study files](study-files.md#claims) says how a verdict is reached, and each file in
+[`studies/`](../studies) what was chosen where its source is silent. A brief run trains one epoch, and tests only
+ratios. A claim that is unresolved after three brief rounds gets up to two more, and its interval is not widened for
+that."""
+ABOUT_SIZES = """The words "earlier size" mark a run on fewer images than the study has now, in which the wait for
+the first batch weighs more."""
+MEASURING = """`python benchmarks/published.py page` writes this page from the data in [`docs/published/`](published),
+which also has each trial's time, rate, accuracy and memory. To measure, on a GPU:
+
+```sh
+python benchmarks/published.py run --dry          # lists each study's claims and estimated seconds; needs no GPU
+python benchmarks/published.py run --minutes 10   # brief scale, cheapest claims first; the same command carries on
+python benchmarks/published.py run --scale full   # as published, which takes days; --again repeats what is kept
+# The full-scale table: ResNet-50 with the switches off, on and tuned, and ViT tuned.
+python benchmarks/published.py run benchmarks/studies/nokhwal-resnet50-cifar10.yaml --scale full
+python benchmarks/published.py run nokhwal-vit-cifar10 --scale full --only tuned
+```"""
+_OFF, _ON = "amp=off accumulation=1 pin_memory=false", "amp=fp16 accumulation={} pin_memory=true"
+# The study, its variant, the row's name, and the source's accuracy and time.
+_FULL_SCALE_ROWS = (
+    ("nokhwal-resnet50-cifar10", _OFF, "ResNet-50, off", "93.07%", "0.86 h"),
+    ("nokhwal-resnet50-cifar10", _ON.format(2), "ResNet-50, on", "93.00%", "0.46 h"),
+    ("nokhwal-resnet50-cifar10", "tuned", "ResNet-50, `tuned`", "93.07%", "0.86 h"),
+    ("nokhwal-vit-cifar10", _OFF, "ViT, off", "97.1%", "4.2 h"),
+    ("nokhwal-vit-cifar10", _ON.format(15), "ViT, on", "97.0%", "2.0 h"),
+    ("nokhwal-vit-cifar10", "tuned", "ViT, `tuned`", "97.1%", "4.2 h"),
+)
+_COUNTED = {
+    "holds": ("holds", "hold"),
+    "does not hold here": ("does not hold here", "do not hold here"),
+    "unresolved": ("is unresolved", "are unresolved"),
+    None: ("is not tested", "are not tested"),
+}
+
+
+def write_page(docs: Path) -> None:
+    text, charts = page(docs)
+    for source in advice.SOURCES:
+        (docs / "published" / f"{source.author.lower()}.png").unlink(missing_ok=True)
+    for chart in charts:
+        write_atomically(docs / "published" / f"{chart.name}.png", to_png(chart))
+    write_atomically(docs / "published.md", text)
+
+
+def page(docs: Path) -> tuple[str, list[Forest]]:
+    """Return the Markdown, and the charts that it shows."""
+    kept = list(read_kept(docs))
+    every = verdicts(kept)
+    opening = OPENING.format(tally=_tally(every, "their"), least=n.times(1 + advice.MARGIN))
+    parts, charts = ["# Published results", *map(_wrapped, opening.split("\n\n"))], []
+    for source in advice.SOURCES:
+        own = [verdict for verdict in every if verdict.source.startswith(source.author)]
+        gains = list(advice.gains(source, own))
+        runs = [verdict.tested.kept for verdict in own if verdict.tested]
+        parts += [f"## {source.heading}", _wrapped(" ".join([*advice.sentences(gains), _tally(own, "the source's")]))]
+        if gains:
+            charts.append(advice.chart(source, gains))
+            parts.append(f"![The gain from each piece of advice](published/{charts[-1].name}.png)")
+        parts.append(_wrapped(" ".join([source.scope, *_provenance(runs), f"Source: {own[0].source}."])))
+    parts += _full_scale(kept)
+    if tested := [_claim_row(verdict, verdict.tested) for verdict in every if verdict.tested]:
+        columns = ["study", "claim", "published", "ours", "verdict", "measured on"]
+        resized = any(not verdict.tested.kept.of_todays_size for verdict in every if verdict.tested)
+        parts += [
+            "## The claims that were tested",
+            _wrapped(f"{ABOUT_CLAIMS} {ABOUT_SIZES * resized}"),
+            _table(columns, tested),
+        ]
+    parts += ["## The claims that need more", _table(untested.COLUMNS, untested.rows(every))]
+    return "\n\n".join([*parts, "## Measure again", MEASURING]) + "\n", charts
+
+
+def _tally(own: Sequence[Verdict], whose: str) -> str:
+    counts = Counter(verdict.outcome for verdict in own)
+    parts = [f"{counts[key]} {words[counts[key] > 1]}" for key, words in _COUNTED.items() if counts[key]]
+    return f"Of {whose} {len(own)} claims, {n.listed(parts)}."
+
+
+def _provenance(runs: Sequence[Kept]) -> Iterator[str]:
+    if runs:
+        yield f"Measured on {_hardware(runs)}."
+    if not all(kept.of_todays_size for kept in runs):
+        yield "Some runs were shorter than the studies are now; the table of claims marks them."
+    if any(kept.made_up for kept in runs):
+        yield "The JPEG files are made up, in ImageNet's usual size."
+    if any(kept.timing_only and not kept.made_up for kept in runs):
+        yield "Random weights stand in for pretrained ones in the timings."
+
+
+def _hardware(runs: Sequence[Kept]) -> str:
+    """Name each machine once, with the days and commits of its runs."""
+    machines: dict[str, list[Kept]] = {}
+    for kept in runs:
+        gpus = kept.machine.gpus
+        device = f"{len(gpus)} x {gpus[0].name}" if gpus else f"a CPU ({kept.machine.cpu})"
+        machines.setdefault(f"{device} with torch {kept.machine.libraries.get('torch')}", []).append(kept)
+    named = []
+    for machine, own in machines.items():
+        days, commits = sorted({kept.measured for kept in own}), sorted({k.git_commit[:7] for k in own if k.git_commit})
+        code = [f"commit{'s' * (len(commits) > 1)} {n.listed(commits, len(commits))}"] if commits else []
+        named.append(f"{machine} ({', '.join([*days, *code])})")
+    return " and ".join(named)
+
+
+def _full_scale(kept: Sequence[Kept]) -> Iterator[str]:
+    runs = {one.study: one for one in kept if one.scale == "full" and not (one.sliced or one.timing_only)}
+    rows, used = [], {}
+    for study, variant, name, accuracy, hours in _FULL_SCALE_ROWS:
+        trials = runs[study].trials if study in runs else ()
+        if done := [row for row in trials if row.variant == variant and row.status == "ok"]:
+            seconds = n.duration(mean(row.seconds for row in done))
+            rows.append([name, str(len(done)), accuracy, _accuracy(done), hours, seconds])
+            used[study] = runs[study]
+    if rows:
+        yield "## Nokhwal et al. at full scale"
+        yield _table(["on CIFAR-10", "rounds", "published accuracy", "ours", "published time", "ours"], rows)
+        yield _wrapped(FULL_SCALE.format(hardware=_hardware(list(used.values()))))
+    if "nokhwal-vit-cifar10" in used:
+        yield _wrapped(ABOUT_VIT)
+
+
+def _accuracy(rows: Sequence[Row]) -> str:
+    scores = [row.accuracy for row in rows if row.accuracy is not None]
+    spread = f" (lowest {n.percent(min(scores))}, highest {n.percent(max(scores))})" if len(scores) > 1 else ""
+    return n.percent(fmean(scores)) + spread
+
+
+def _claim_row(verdict: Verdict, tested: Tested) -> list[str]:
+    finding, kept, claim = tested.finding, tested.kept, verdict.claim
+    counts = sorted({row.train_samples for row in kept.trials if row.variant in claim.variants and row.train_samples})
+    counts = counts or list(kept.train_samples)
+    images = " to ".join(dict.fromkeys(n.whole(count) for count in (counts[0], counts[-1])))
+    marks = {
+        "earlier size": not kept.of_todays_size,
+        "a slice of the data": kept.sliced,
+        "timing only": kept.timing_only and claim.figure != "accuracy",
+        "flagged as noisy": finding.reason.endswith("noisy."),
+    }
+    run = [kept.scale, n.counted(tested.rounds, "round"), f"{images} images", *(mark for mark in marks if marks[mark])]
+    return [
+        f"`{verdict.study}`",
+        claim.text,
+        claim.published,
+        claims.measured(finding),
+        f"*{finding.outcome}*",
+        ", ".join(run),
+    ]
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(" ".join(text.split()), 120, break_long_words=False, break_on_hyphens=False)
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    head, *body = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (columns, *rows))
+    return "\n".join([head, "|---" * len(columns) + "|", *body])
