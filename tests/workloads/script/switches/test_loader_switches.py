@@ -1,3 +1,6 @@
+import atexit
+import gc
+import multiprocessing
 import os
 import random
 import shutil
@@ -253,3 +256,53 @@ def test_pinning_reaches_only_the_tensors_that_can_be_pinned(monkeypatch):
         (batch,) = loader
     assert type(batch) is tuple and len(pinned) == 1 and pinned[0] is batch[0]
     assert (loader.pin_memory, loader.collate_fn) == (False, _as_tuple)
+
+
+def _started_by(action):
+    before = set(multiprocessing.active_children())
+    result = action()
+    return result, set(multiprocessing.active_children()) - before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("switches", "own"),
+    [
+        ({"num_workers": 2, "pin_memory": True}, {}),
+        ({"num_workers": 2}, {"pin_memory": True}),
+        ({"pin_memory": True}, {"num_workers": 2, "persistent_workers": True}),
+    ],
+)
+def test_pinned_workers_are_told_to_stop_before_pytorch_waits_for_them_at_exit(switches, own, monkeypatch):
+    at_exit = []
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+        monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *device: tensor)
+    monkeypatch.setattr(atexit, "register", lambda *call: at_exit.append(call))
+    loader = DataLoader(Numbers(), 4, **own)
+    with switched(**switches):
+        _, workers = _started_by(lambda: [epoch(loader), epoch(loader)])
+        places = [place for place, call in enumerate(at_exit) if call[0].__module__.startswith("windtunnel")]
+        waits = [place for place, call in enumerate(at_exit) if call[0].__module__.startswith("torch")]
+        assert len(places) == 1 and all(wait < places[0] for wait in waits)
+        stop, *arguments = at_exit[places[0]]
+        stop(*arguments)
+        assert [worker.is_alive() for worker in workers] == [False, False]
+
+
+@pytest.mark.slow
+def test_workers_of_an_epoch_that_is_left_in_a_reference_cycle_end_without_being_terminated(monkeypatch):
+    terminated = []
+    with switched(num_workers=2):
+        cycle, workers = _started_by(lambda: [iter(DataLoader(Numbers(), 4))])
+        for worker in workers:
+            monkeypatch.setattr(worker, "terminate", lambda worker=worker: terminated.append(worker) or worker.kill())
+        next(cycle[0])
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+    assert [worker.exitcode for worker in workers] == [0, 0]
+    assert not terminated

@@ -29,6 +29,7 @@ from windtunnel.workloads.script.injected.switches.dataset_state import (
     require_fit_for_workers,
 )
 from windtunnel.workloads.script.injected.switches.switch import Switch, patch
+from windtunnel.workloads.script.injected.switches.worker_exit import outlive, stopped_at_exit
 from windtunnel.workloads.script.injected.uncounted import UncountedWork, uncounted
 
 _WATCHING_SHARE = 0.01  # of an epoch's time, spent on looking for changes to the data set
@@ -124,7 +125,8 @@ class _Epoch:
                 reader = _loader_like(loader, indices, _useful_workers(loader, switch.value))
                 self._workers = _Workers(reader, indices, state)
             self._workers.indices.sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-            self._batches: Iterator[Any] = switch.own_iter(self._workers.reader)
+            self._batches: Iterator[Any] = stopped_at_exit(switch.own_iter(self._workers.reader))
+        outlive(self._batches, self)
 
     def __iter__(self) -> _Epoch:
         return self
@@ -175,7 +177,7 @@ class _Epoch:
         rest = _Indices()
         rest.sampler = chain(list(self._workers.indices.pending), self._workers.indices.rest)
         as_written = _loader_like(self._loader, rest, self._loader.num_workers)
-        self._is_switched, self._batches = False, self._switch.own_iter(as_written)
+        self._is_switched, self._batches = False, stopped_at_exit(self._switch.own_iter(as_written))
 
     def _finish(self) -> None:
         # The script's own `worker_init_fn` must run again for each epoch, unless it asked for persistent workers.

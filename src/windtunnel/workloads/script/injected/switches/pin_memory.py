@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from windtunnel.workloads.script.injected.protocol import SwitchResult
 from windtunnel.workloads.script.injected.switches.nested import map_tensors
 from windtunnel.workloads.script.injected.switches.switch import Switch, patch
+from windtunnel.workloads.script.injected.switches.worker_exit import stopped_at_exit
 from windtunnel.workloads.script.injected.uncounted import UncountedWork
 
 
@@ -36,7 +37,7 @@ class PinMemorySwitch(Switch):
             collate = loader.collate_fn
             loader.pin_memory, loader.collate_fn = True, partial(_collate_for_pinning, collate)
             try:
-                return own_iter(loader)
+                return stopped_at_exit(own_iter(loader))
             finally:
                 loader.pin_memory, loader.collate_fn = False, collate
 
