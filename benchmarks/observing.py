@@ -1,20 +1,23 @@
 """What observing costs a script's steady rate.
 
-    python benchmarks/observing.py [--seconds 5] [--device cpu]
+    python benchmarks/observing.py [--seconds 10] [--device cpu]
 
 A plain loop with a DataLoader and an optimiser trains for short epochs, in turn with the injected hooks and without.
 Both run in one process, because the rates of two processes differ by more than the target. The hooks cost the host a
 fixed time for each step, so the two launch-bound models are the hard cases.
+
+The ratio is of the total times, since a median would leave out the costs that come only every so many steps. Those are
+overstated here: the observer marks its timeline by the clock, so it marks as often as if every epoch were observed.
 """
 
 import argparse
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from scipy import stats
 from torch import nn
@@ -93,23 +96,29 @@ def epoch_of(model: nn.Module, inputs: torch.Tensor, steps: int, device: torch.d
 def take_turns(epoch: Callable[[], float], removable: RemovableHooks, seconds: float) -> list[dict[bool, float]]:
     """Return the seconds of pairs of epochs, by whether they were observed. The first pair is a warm-up."""
     pairs: list[dict[bool, float]] = []
-    while len(pairs) <= FEWEST_PAIRS or sum(sum(pair.values()) for pair in pairs[1:]) < seconds:
+    spent = 0.0
+    while len(pairs) <= FEWEST_PAIRS or spent < seconds:
         pair = {}
         for observed in (True, False) if len(pairs) % 2 else (False, True):
             removable.set(observed)
             pair[observed] = epoch()
+        spent += sum(pair.values()) if pairs else 0.0
         pairs.append(pair)
     return pairs
 
 
+def rate_ratio(bare: np.ndarray, observed: np.ndarray, axis: int = -1) -> np.ndarray:
+    return bare.sum(axis) / observed.sum(axis)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=5.0, help="of training for each model")
+    parser.add_argument("--seconds", type=float, default=10.0, help="of training for each model")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     on_gpu = options.device.type == "cuda"
     print(f"{torch.cuda.get_device_name(options.device) if on_gpu else 'CPU'}, torch {torch.__version__}")
-    models = [(perceptron, 40), (small_transformer, 5), (convolutional_network, 10)] if on_gpu else [(perceptron, 40)]
+    models = [(perceptron, 8), (small_transformer, 2), (convolutional_network, 5)] if on_gpu else [(perceptron, 8)]
     with tempfile.TemporaryDirectory() as folder:
         files = RunFolder(Path(folder))
         observer = Observer(Instructions(), files, launched_at=time.time())
@@ -117,12 +126,12 @@ def main() -> None:
         for build, steps in models:
             pairs = take_turns(epoch_of(*build(), steps, options.device), removable, options.seconds)
             observed_steps += steps * len(pairs)
-            ratios = [pair[False] / pair[True] for pair in pairs[1:]]
-            low, high = stats.quantile_test(ratios).confidence_interval(0.95)
-            step = statistics.median(pair[False] for pair in pairs[1:]) / steps
-            print(f"{build.__name__.replace('_', ' ')}, {1000 * step:.2f} ms a step, {len(ratios)} pairs of epochs:")
-            interval = f"median; 95% interval {low:.3f} to {high:.3f}"
-            print(f"    {statistics.median(ratios):.3f} x the bare rate ({interval}); the target is {TARGET}")
+            bare, observed = (np.array([pair[arm] for pair in pairs[1:]]) for arm in (False, True))
+            low, high = stats.bootstrap((bare, observed), rate_ratio, paired=True, n_resamples=2000).confidence_interval
+            step = bare.mean() / steps
+            print(f"{build.__name__.replace('_', ' ')}, {1000 * step:.2f} ms a step, {len(bare)} pairs of epochs:")
+            interval = f"95% interval {low:.3f} to {high:.3f}"
+            print(f"    {rate_ratio(bare, observed):.3f} x the bare rate ({interval}); the target is {TARGET}")
         observer.at_exit()
         (seen,) = files.read_observations()
     if seen.steps != observed_steps or seen.problems:

@@ -77,7 +77,7 @@ class TestLoops:
         assert loops["loader_workers"].loader_workers == 2
 
     def test_a_long_loss_curve_is_thinned_evenly(self, loops):
-        assert loops["no_optimizer_or_loader"].losses == tuple((step, step) for step in range(1, 2001, 16))
+        assert loops["no_optimizer_or_loader"].losses == tuple((step, step) for step in range(1, 2001, 32))
 
     def test_the_losses_of_two_networks_are_not_mixed(self, loops):
         assert [loss for _, loss in loops["two_networks"].losses] == [2] * 10

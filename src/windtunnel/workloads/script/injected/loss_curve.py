@@ -10,7 +10,8 @@ from collections.abc import Hashable
 
 import torch
 
-_POINTS = 64  # a curve keeps between this many and twice as many
+# A curve keeps between this many and twice as many. Each sample costs the host as much as several kernel launches.
+_POINTS = 32
 _SLOTS = 32 * _POINTS  # never reused, because a copy may be under way. They last for 2**30 steps
 _MOST_CURVES = 8
 
