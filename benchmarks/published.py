@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
     jobs = [_job(given, options, machine, project) for given in options.studies or published()]
     pending = [(job, job.remaining(kept.get(job.work.study.name))) for job in jobs]
     if not options.studies:
-        pending.sort(key=lambda pair: _seconds_per_claim(*pair, costs))
+        pending.sort(key=lambda pair: _seconds_per_claim(pair[0], pair[1], costs))
     for job, rounds in pending:
         print(_listing(job, rounds, costs), flush=True)
     if options.dry:

@@ -1,5 +1,6 @@
 """The parts of benchmarks/published.py.
 
 `catalog` loads the published studies, `work` says which trials one still needs, `costs` how long they take, and
-`measuring` runs them. `kept` is the data in docs/published/, from which `advice` and `page` write docs/published.md.
+`measuring` runs them. `kept` is the data in docs/published/, and `verdicts` picks each claim's finding from it.
+`page` writes docs/published.md, with the findings from `advice` and the table of open claims from `untested`.
 """

@@ -15,7 +15,7 @@ from windtunnel.report.axis import logarithmic
 from windtunnel.report.blocks import Forest, Mark, Panel, Tone
 from windtunnel.study.claims.findings import Reading
 
-MARGIN = 0.03  # the least gain that counts, as in the default of verdict.margin
+MARGIN = 0.05  # the least gain that counts: the tolerance of the claim that more workers gain nothing
 Answer = Literal["pays", "does not pay", "unresolved", "in one round"]
 
 
@@ -166,18 +166,26 @@ def _together(readings: Sequence[Reading], inverse: bool) -> tuple[float, tuple[
 
 
 def sentences(found: Sequence[Gain]) -> Iterator[str]:
-    """Yield one for each action with a verdict, with its figures, and one for each reason why others have none."""
+    """Yield one for each action with a verdict, and one for each reason why others have none."""
     for answer, opening in _OPENINGS.items():
         is_verdict = answer in ("pays", "does not pay")
         actions = defaultdict(list)
         for gain in found:
             if gain.answer == answer:
-                actions[gain.action].append(gain.case + f" ({n.times(gain.estimate)})" * is_verdict)
+                actions[gain.action].append(gain.case + _figures(gain))
         clauses = [f"{action} {_listed(own, 'and' if answer == 'pays' else 'or')}" for action, own in actions.items()]
         if is_verdict:
             yield from (f"{opening} {clause}." for clause in clauses)
         elif clauses:
             yield f"{opening} {', or to '.join(clauses)}."
+
+
+def _figures(gain: Gain) -> str:
+    """An estimate without a verdict would read as one, so an open gain gives only its interval."""
+    if gain.bounds is None:
+        return ""
+    shown = gain.bounds if gain.answer == "unresolved" else (gain.estimate,)
+    return f" ({' to '.join(map(n.times, shown))})"
 
 
 def _listed(cases: Sequence[str], conjunction: str) -> str:

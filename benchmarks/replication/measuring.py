@@ -195,7 +195,9 @@ class StudyRun:
         rounds = self._job.work.remaining(progress_of(plan, self.trials, self.profiles))
         if not rounds:
             return False
-        whole = part = rounds[0]
+        seed, due = rounds[0].seed, rounds[0].trials
+        lost = [name for name in self._with_partners(rounds[0]) if name not in due and not self._stored(name, seed)]
+        whole = part = replace(rounds[0], trials=[*lost, *due])
         if self._seconds(whole) > limit.seconds:
             part = replace(whole, profiles=[]) if whole.trials else whole  # profiles are compared within one command
             while self._seconds(part) > limit.left and len(part.trials) > 1:
@@ -205,7 +207,7 @@ class StudyRun:
             return False
         log.info("Round %d of %s.", part.number + 1, plan.study)
         variants = mirrored([plan.variant(name) for name in self._with_partners(part)], part.number)
-        self._warm_up([variant for variant in variants if self._runner.stored_trial(variant, part.seed) is None])
+        self._warm_up([variant for variant in variants if not self._stored(variant.name, seed)])
         for trial in run_round(self._runner, variants, part.seed, self._pairs, self._warm_up):
             self._trials[trial.variant, trial.seed] = trial
         if not stages.unexpected(self.trials, plan.tolerates):
@@ -224,20 +226,29 @@ class StudyRun:
                 mark_as_ours(draft)
                 publish(runner.project, draft, self._job.out)
 
+    def _stored(self, name: str, seed: int) -> Trial | None:
+        return self._runner.stored_trial(self._runner.plan.variant(name), seed)
+
     def _warm_up(self, variants: list[Variant]) -> None:
         for variant in needing_warm_up(self._runner.plan, self._runner.workload, variants, self._warmed_up):
             self._runner.warm_up(variant)
 
     def _with_partners(self, one: Round) -> list[str]:
-        """Add the variants that an earlier command ran in this round, if a claim sets them against the new ones."""
-        paired = {name for pair in self._pairs if set(pair) & set(one.trials) for name in pair}
-        names = {*one.trials, *(name for name in paired if (name, one.seed) in self._trials)}
+        """Add the variants that an earlier command ran in this round, if claims link them to the new ones.
+
+        The store may have lost them. One that runs again then needs its own partners beside it too.
+        """
+        names, before = set(one.trials), None
+        while names != before:
+            before = names
+            paired = {name for pair in self._pairs if names.intersection(pair) for name in pair}
+            names = names | {name for name in paired if (name, one.seed) in self._trials}
         return [variant.name for variant in self._runner.plan.variants if variant.name in names]
 
     def _seconds(self, one: Round) -> float:
         seconds = sum(self._cost(name).profile for name in one.profiles)
         for name in self._with_partners(one):
-            stored = self._runner.stored_trial(self._runner.plan.variant(name), one.seed)
+            stored = self._stored(name, one.seed)
             seconds += seconds_to_retime(stored) if stored else self._cost(name).trial
         return seconds
 

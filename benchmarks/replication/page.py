@@ -126,7 +126,11 @@ def _hardware(runs: Sequence[Kept]) -> str:
     named = []
     for machine, own in machines.items():
         days, commits = sorted({kept.measured for kept in own}), sorted({k.git_commit[:7] for k in own if k.git_commit})
-        code = [f"commit{'s' * (len(commits) > 1)} {n.listed(commits, len(commits))}"] if commits else []
+        code = (
+            [f"commit{'s' * (len(commits) > 1)} {n.listed(commits, len(commits))}"]
+            if all(kept.git_commit for kept in own)
+            else []
+        )
         named.append(f"{machine} ({', '.join([*days, *code])})")
     return " and ".join(named)
 

@@ -142,6 +142,7 @@ def test_the_interval_is_students_on_the_logarithms_of_paired_rounds_widened_for
         ({}, {"scale": "brief"}, (ACCURATE, A_MINUTE), "scale=full"),
         ({"sliced": True}, {}, (ACCURATE, A_MINUTE), "slice"),
         ({"sliced": True, "train_samples": 100}, {}, (TWICE, ACCURATE, A_MINUTE), "had"),
+        ({"steps": 12}, {"scale": "full"}, (), ""),
         ({"stand_ins": ("weights",)}, {}, (ACCURATE, A_MINUTE), "timing only"),
         ({}, {"machine": make_machine()}, (), ""),
         ({}, {"machine": make_machine(), "about_gpus": True}, (TWICE, A_MINUTE), "on a CPU"),
@@ -153,6 +154,12 @@ def test_a_run_unlike_the_sources_tests_only_what_carries_over(variant, fields, 
         assert finding.outcome == (UNTESTABLE if one in untestable else HOLDS)
         assert why in finding.reason or one not in untestable
         assert bool(finding.readings) != (one is ACCURATE and "stand_ins" in variant)
+
+
+@pytest.mark.parametrize(("steps", "accumulation", "outcome"), [(19, 1, UNTESTABLE), (20, 1, HOLDS), (2, 15, HOLDS)])
+def test_a_brief_ratio_of_times_needs_twenty_batches(steps, accumulation, outcome):
+    short = make_variant("b", {"train.accumulation": accumulation}, steps=steps)
+    assert found(TWICE, variants=(A, short), scale="brief").outcome == outcome
 
 
 def test_synthetic_images_do_not_test_the_loader():
@@ -170,6 +177,27 @@ def test_a_claim_about_several_cells_needs_them_all():
     left_out = found(each, variants=(A, B), not_run=[NotRun(name="c", cell={}, reason="needs 2 GPUs")])
     assert (left_out.outcome, left_out.reason) == (UNTESTABLE, "c was not run: it needs 2 GPUs.")
     assert "brief scale leaves out 1 of the 3" in found(each, variants=(A, B), scale="brief").reason
+
+
+def test_one_case_refutes_a_claim_about_each_just_as_it_would_with_the_others():
+    cells, trials = (("b", "a"), ("c", "a")), USUAL + rounds(C, 12.5, 12.6, 12.4)
+    each = claim(cells=cells, about=4, tolerance=0.1)
+    alone, whole = found(each, variants=(A, B)), found(each, trials)
+    assert (alone.outcome, alone.readings) == (FAILS, whole.readings[:1])
+    assert "fails in 1 of its 2 cases" in alone.reason
+    assert found(each.model_copy(update={"over": "mean"}), variants=(A, B)).outcome == UNTESTABLE
+    assert found(each, variants=(A, B), machine=make_machine(), about_gpus=True).outcome == UNTESTABLE
+
+
+def test_each_profile_is_a_round_for_the_share_of_the_ceiling():
+    def finding(*waits):  # the milliseconds that a waits in a step of 10, in each round; b never waits
+        profiles = [profile_of(USUAL[0], A, wait, 0, 10 - wait, 0, 0) for wait in waits]
+        profiles += [profile_of(USUAL[3], B, 0, 0, 10, 0, 0) for _ in waits]
+        return found(claim("ceiling_share", at_least=1), profiles=profiles)
+
+    (reading,) = finding(5, 5.1, 4.9).readings
+    assert (reading.outcome, reading.samples, reading.value.estimate) == (HOLDS, 3, pytest.approx(2, rel=1e-3))
+    assert finding(5).outcome == finding(0, 1, 5).outcome == OPEN
 
 
 def test_profiles_are_scaled_to_an_epoch_and_only_counts_need_no_repeats():

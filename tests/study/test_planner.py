@@ -36,6 +36,14 @@ def test_a_scale_says_what_it_sets_and_yields_to_the_user(project):
     assert "scale=full has no effect" in plan_toy(project, "scale=full").notices[0]
 
 
+def test_a_scale_can_size_some_variants_differently(project):
+    study = "grid: {optim.lr: [0.1, 0.2]}\nscales:\n  brief:\n    base: {train.epochs: 1}\n"
+    study += "    exceptions: [{of: {optim.lr: 0.2}, train: {epochs: 3}}]"
+    brief, full = plan_toy(project, study=study), plan_toy(project, "scale=full", study=study)
+    assert [v.settings["train.epochs"] for v in (*brief.variants, *full.variants)] == [1, 3, 10, 10]
+    assert "gives some variants values of their own" in brief.notices[0]
+
+
 def test_a_variant_that_the_workload_cannot_run_here_is_left_out(project):
     class Limited(Toy):
         def plan_variant(self, request):

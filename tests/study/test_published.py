@@ -1,12 +1,10 @@
-"""The studies that come with Windtunnel, and the page of their results."""
+"""The studies that come with Windtunnel."""
 
-import shutil
 import subprocess
 import sys
-from importlib.util import module_from_spec, spec_from_file_location
 
 import pytest
-from builders import make_machine, make_trial
+from builders import make_machine
 from programs import ROOT
 
 from windtunnel.config.load import CONFIG_KEYS, dotted
@@ -14,7 +12,6 @@ from windtunnel.config.params import Params
 from windtunnel.pipeline.workloads import make_plan
 from windtunnel.study.planning.study_file import study_files
 from windtunnel.study.planning.variants import load_study
-from windtunnel.study.results.folder import write_results
 from windtunnel.system.errors import BadInput
 from windtunnel.system.project import Project
 
@@ -31,15 +28,6 @@ RESNET = "nokhwal-resnet50-cifar10"
 @pytest.fixture
 def project(planning_project):
     return planning_project
-
-
-@pytest.fixture(scope="module")
-def script():
-    spec = spec_from_file_location("published", ROOT / "benchmarks" / "published.py")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(ROOT / "benchmarks")
-        spec.loader.exec_module(module := module_from_spec(spec))
-    return module
 
 
 @pytest.mark.parametrize("scale", ["brief", "full"])
@@ -115,76 +103,4 @@ def test_the_list_of_studies_needs_no_torch_and_survives_a_broken_one(tmp_path):
     assert [line for line in said.splitlines() if line[:1].islower()] == sorted([*NAMES, "mine"])
     words = " ".join(said.split())
     assert "Did you mean variants?" in words
-    assert 'with ResNet152" Trials, at most: 54 at brief scale, 108 at full scale.' in words
-
-
-def test_the_page_is_what_the_committed_data_generates(script):
-    assert (ROOT / "docs" / "published.md").read_text() == script.page(ROOT / "docs")
-    names = {f"{name}.{scale}.json" for name in script.published() for scale in ("brief", "full")}
-    assert {path.name for path in (ROOT / "docs" / "published").glob("*")} <= names
-
-
-def test_kept_results_reach_the_page_from_the_largest_scale_that_tests_them(script, plan_for, tmp_path):
-    def row(scale, on_seconds):
-        plan = plan_for(f"study={RESNET}", f"scale={scale}", machine=MACHINES[1])
-        trials = [
-            make_trial(variant, seed, (on_seconds if number == 7 else 100) + seed / 10, 0.931)
-            for number, variant in enumerate(plan.variants)
-            for seed in range(3)
-        ]
-        write_results(tmp_path / scale, plan, trials, [])
-        script.keep(tmp_path / scale, tmp_path)
-        lines = script.page(tmp_path).partition(f"### `{RESNET}`")[2].splitlines()
-        return [next(line for line in lines if figure in line) for figure in ("1.87x", "93.07%")]
-
-    speed, accuracy = row("brief", 90)
-    assert "1.11×" in speed and "at brief scale | *does not hold here*" in speed
-    assert "| 93.07% | – | *not testable here*. The brief scale" in accuracy
-    speed, accuracy = row("full", 53)
-    assert "1.89×" in speed and "at full scale | *holds*" in speed
-    assert "93.10%" in accuracy and "*holds*" in accuracy
-    assert "not measured yet" in script.page(tmp_path).partition("### `rodriguez-vgg19`")[2]
-
-    plan = plan_for()
-    write_results(tmp_path / "other", plan, [make_trial(plan.variants[0])], [])
-    with pytest.raises(BadInput, match="not of a published study"):
-        script.keep(tmp_path / "other", tmp_path)
-
-
-@pytest.fixture(scope="module")
-def jpegs(script, tmp_path_factory):
-    script.write_jpegs(folder := tmp_path_factory.mktemp("jpegs") / "images", 250)
-    return folder
-
-
-@pytest.mark.parametrize("made_up", [False, True])
-def test_made_up_images_are_kept_as_timing_only(script, plan_for, project, tmp_path, jpegs, made_up):
-    folder = project.folder / (script.MADE_UP if made_up else "photos")
-    shutil.copytree(jpegs, folder)
-    plan = plan_for("study=nicka-imagenet-amp", f"data.path={folder}", machine=MACHINES[1])
-    write_results(tmp_path / "out", plan, [make_trial(variant, 0, 10, 0.931) for variant in plan.variants], [])
-    script.keep(tmp_path / "out", tmp_path)
-    said = script.page(tmp_path).partition("### `nicka-imagenet-amp`")[2].partition("###")[0]
-    assert ("made-up training images), timing only" in said, "93.10%" in said) == (made_up, not made_up)
-
-
-def test_the_page_shows_a_drifting_rate_and_a_part_of_a_study(script, plan_for, tmp_path):
-    plan = plan_for(f"study={ROOT / 'benchmarks' / 'studies' / RESNET}.yaml", "scale=full", machine=MACHINES[1])
-    trials = [make_trial(variant, 0, 100, 0.931, setup=0) for variant in plan.variants]  # 3 s an epoch
-    *steady, last = trials[0].epochs
-    trials[0] = trials[0].model_copy(update={"epochs": (*steady, last.model_copy(update={"seconds": 2.0}))})
-    write_results(tmp_path / "out", plan, trials, [])
-    script.keep(tmp_path / "out", tmp_path)
-    said = script.page(tmp_path)
-    assert "with 3 of its 9 variants" in said
-    assert (said.count("(epochs: 16,667 to 25,000)"), said.count("(epochs: 16,667 to 16,667)")) == (1, 2)
-
-
-def test_a_variant_with_random_weights_keeps_no_accuracy(script, plan_for, tmp_path):
-    plan = plan_for("study=nicka-pretrained-cifar10", "measure.timing_only=true", machine=MACHINES[1])
-    write_results(tmp_path / "out", plan, [make_trial(variant, 0, 10, 0.931) for variant in plan.variants], [])
-    script.keep(tmp_path / "out", tmp_path)
-    said = script.page(tmp_path)
-    rows = {kind: [line for line in said.splitlines() if line.startswith(f"| `{kind}")] for kind in ("pre", "scratch")}
-    assert rows["pre"] and not any("93.10%" in row for row in rows["pre"])
-    assert rows["scratch"] and all("93.10%" in row for row in rows["scratch"])  # nothing was replaced in these
+    assert 'with ResNet152" Trials, at most: 18 at brief scale, 108 at full scale.' in words

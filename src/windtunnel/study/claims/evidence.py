@@ -60,7 +60,8 @@ class Evidence:
     def noisy(self, claim: Claim) -> bool:
         records: list[Trial | Profile] = []
         for name in claim.variants if claim.figure in _TIMED else ():
-            records += [self._profiles[name]] if claim.from_profiles else self._trials[name]
+            profiles = [profile for profile in self._every_profile if profile.variant == name]
+            records += profiles if claim.from_profiles else self._trials.get(name, [])
         retimings = [retiming for record in records if isinstance(record, Trial) for retiming in record.retimings]
         return any(record.noise for record in records) or any(retiming.noise for retiming in retimings)
 

@@ -1,7 +1,9 @@
 import gzip
+import math
 
 import pytest
 import torch
+from builders import make_config
 
 from windtunnel.workloads.classifier.training import profiling
 
@@ -25,6 +27,23 @@ def test_the_top_operators_memory_grows_with_the_batch_and_stays_out_of_the_time
     assert 2 < large.operator_cpu_bytes / small.operator_cpu_bytes < 4.1
     assert large.operator_gpu_bytes is None
     assert b"[memory]" not in gzip.decompress((tmp_path / "trace.json.gz").read_bytes())
+
+
+@pytest.mark.slow
+def test_the_wait_for_workers_that_deliver_all_at_once_is_timed(harness, tmp_path, monkeypatch):
+    done = 0
+
+    def seconds_per_step(trainer, steps, count):
+        """Eight workers each take a second for a batch, and a step takes no time."""
+        nonlocal done
+        before, done = done, done + count
+        return (math.ceil(done / 8) - math.ceil(before / 8)) / count or 1e-6
+
+    trainer = harness.trainer({}, "tiny")
+    trainer.warm_up()
+    trainer.config = make_config({"train.num_workers": 8})
+    monkeypatch.setattr(profiling, "seconds_per_step", seconds_per_step)
+    assert profiling.profile_steps(trainer, tmp_path / "trace.json.gz").step_seconds == 1 / 8
 
 
 @pytest.mark.gpu

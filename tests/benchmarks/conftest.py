@@ -1,0 +1,1 @@
+from classifier_plans import plan_for, planning_project  # noqa: F401
