@@ -1,6 +1,6 @@
 """ResNet-50 at 224 px and batch 256 from JPEG files: Windtunnel against its own synthetic rate, and against timm.
 
-    python benchmarks/jpegs.py FOLDER [--compile-timm]
+    python benchmarks/jpegs.py FOLDER [--compile-timm | --no-timm]
 
 A FOLDER that does not exist is filled with JPEGs of ImageNet's usual size: 500 x 375 pixels and about 110 kB. Each
 contender trains whole epochs, with random resized crops and flips, and the files are in the page cache for all.
@@ -8,6 +8,7 @@ contender trains whole epochs, with random resized crops and flips, and the file
 
 import argparse
 import os
+import statistics
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from windtunnel.workloads.classifier.training.trainer import Trainer
 BATCH = 256
 SETTINGS = ("model.name=resnet50", "data.image_size=224", "data.stream=true", "data.augment=[crop,flip]")
 TARGETS = {"synthetic rate": 0.85, "timm loop": 1.0, "timm loader alone": 1.0}
+SYNTHETIC_TARGET = 7200  # images a second on an H100: MLPerf Training v4.0 has 7,157
 
 
 def synthetic(trainer: Trainer) -> Work:
@@ -51,6 +53,7 @@ def main() -> None:
     parser.add_argument("--images", type=at_least(BATCH), default=USUAL_COUNT, help="to write")
     parser.add_argument("--rounds", type=at_least(0), default=3, help="0 only writes and checks the files")
     parser.add_argument("--compile-timm", action="store_true", help="its loader alone bounds what that can give")
+    parser.add_argument("--no-timm", action="store_true", help="leave out timm, which takes most of the time")
     options = parser.parse_args()
     if options.rounds:
         need_gpu()
@@ -66,12 +69,15 @@ def main() -> None:
     trainer = trainer_of(plan)
     trainer.warm_up()
     print(trainer.config.train, flush=True)
-    timm = TimmLoop(options.folder / "train", BATCH, len(os.sched_getaffinity(0)) - 1, options.compile_timm)
     epochs: dict[str, Work] = {"Windtunnel": partial(train_epochs, trainer), "synthetic rate": synthetic(trainer)}
-    epochs |= {"timm loop": timm.epoch, "timm loader alone": timm.load}
-    timm.warm_up()
+    if not options.no_timm:
+        timm = TimmLoop(options.folder / "train", BATCH, len(os.sched_getaffinity(0)) - 1, options.compile_timm)
+        epochs |= {"timm loop": timm.epoch, "timm loader alone": timm.load}
+        timm.warm_up()
     train_epochs(trainer)  # untimed too: it pins its memory
-    print_rates(take_turns(epochs, options.rounds), TARGETS)
+    print_rates(rates := take_turns(epochs, options.rounds), TARGETS)
+    rate = statistics.median(rates["synthetic rate"])
+    print(f"The synthetic rate is {rate:,.0f} images/s; the target on an H100 is {SYNTHETIC_TARGET:,}")
 
 
 if __name__ == "__main__":

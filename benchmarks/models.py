@@ -6,37 +6,39 @@
 A model is NAME, NAME:BATCH or NAME:BATCH:PIXELS, by default with 128 images of 224 px. Its run is planned for 20 epochs
 of synthetic images in CIFAR-10's shape, which ours augments and enlarges. Each contender's process has empty caches.
 
-Several models are set up at once, and all the others are stopped while one is timed. Its contenders take turns, and
-each ratio is taken within a round. Sharing the machine lengthens the set-ups and can mislead autotuning, so take exact
-figures with --at-once 1.
+First `auto` chooses each model's switches by measurement, as before a trial, with the machine to itself. A user's first
+run waits for that too, so our cold set-up is given with it and without. -S train.compile=false skips it.
 
-First `auto` chooses each model's switches by measurement, as before a trial. -S train.compile=false skips that.
+Then several models are set up at once, and all the others are stopped while one is timed. Its contenders take turns,
+and each ratio is taken within a round. Sharing the machine can mislead autotuning, and lengthens every set-up but not
+`auto`'s measuring. So take exact figures with --at-once 1.
+
+With --out, repeating a command that was stopped measures only the models that the file lacks.
 """
 
 import argparse
 import json
-import re
 import statistics
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import psutil
-from timing import at_least, chosen, need_gpu, plan_of, spread
+from timing import at_least, chosen, empty_caches, model_settings, need_gpu, plan_of, spread
 
 from windtunnel.cli.console import plain_errors
 from windtunnel.config.resolved import Config
 from windtunnel.measure.probe import probe
-from windtunnel.system.environment import child_environment
+from windtunnel.system.environment import bytecode_environment, child_environment
 from windtunnel.system.errors import WindtunnelError
 from windtunnel.system.project import Project
 from windtunnel.workloads.classifier.data.catalog import prepare
@@ -48,6 +50,7 @@ MODELS = (
 )
 OURS, CEILING, TUTORIAL = "Windtunnel", "stock ceiling", "tutorial loop"
 SHOWN_SWITCHES = ("fused_kernels", "compile", "cudnn_benchmark")
+LEAST_RATE, MEAN_RATE, MEAN_SETUP = 1.0, 1.15, 0.5  # the targets, as ratios to the ceiling
 
 
 @dataclass
@@ -57,9 +60,14 @@ class Result:
     switches: str = ""  # those of SHOWN_SWITCHES that were on
     rates: list[float] = field(default_factory=list)  # images a second, in each round
     gpu_mib: float = 0.0  # that PyTorch keeps reserved, ours with its data
+    data_mib: float = 0.0  # of the images that it keeps on the GPU
     setup_seconds: float = 0.0  # from the process's start to its first timed step
+    measuring_seconds: float = 0.0  # that `auto` took before that, also if it remembers them from an earlier command
     kernels: list[tuple[str, float, float]] = field(default_factory=list)  # name, calls and milliseconds in a step
     error: str | None = None
+
+
+Entries = list[tuple[Result, Config]]  # one model's contenders, before they have run
 
 
 class Contender:
@@ -67,7 +75,7 @@ class Contender:
 
     def __init__(self, result: Result, config: Config, caches: Path) -> None:
         self.result, self._log = result, caches / "log.txt"
-        own = {"TRITON_CACHE_DIR": str(caches / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor")}
+        own = empty_caches(caches) | bytecode_environment(Project.here())
         program = Path(__file__).with_name("contender.py")
         self._began, self.stopped_seconds = time.monotonic(), 0.0
         with self._log.open("w") as log:
@@ -148,25 +156,27 @@ def _send(processes: list[psutil.Process], action: str) -> None:
             getattr(process, action)()
 
 
-def configs_of(model: str, options: argparse.Namespace) -> dict[str, Config]:
-    """By contender. The peers take the model, the batch size and the resolution from theirs."""
-    parts = re.fullmatch(r"(.*?)(?::(\d+))?(?::(\d+))?", model)
-    assert parts is not None
-    name, batch, side = parts[1], parts[2] or 128, parts[3] or 224
-    usual = ["data.name=synthetic", "train.epochs=20", f"model.name={name}", f"train.batch_size={batch}"]
-    usual += [f"data.image_size={side}", *options.overrides]
-    extras = {OURS: ""} | {f"{OURS}, {extra}": extra for extra in options.also}
-    plans = {who: chosen(plan_of([*usual, *extra.split()])) for who, extra in extras.items()}
-    configs = {who: plan.variants[0].config_as(Config) for who, plan in plans.items()}
-    prepare(configs[OURS].data.source, Project.here())
+def entries_of(model: str, options: argparse.Namespace) -> Entries:
+    """The peers take the model, the batch size and the resolution from our config."""
+    entries = []
+    for name, extra in ({OURS: ""} | {f"{OURS}, {extra}": extra for extra in options.also}).items():
+        settings = [*model_settings(model), "train.epochs=20", *options.overrides, *extra.split()]
+        (variant,) = chosen(plan_of(settings)).variants
+        config, result = variant.config_as(Config), Result(model, name)
+        info = prepare(config.data.source, Project.here()).info
+        result.switches = " ".join(key for key in SHOWN_SWITCHES if getattr(config.train, key)) or "none"
+        if config.train.data_on_device:
+            result.data_mib = (info.train + info.test) * info.size**2 * 3 / 2**20
+        if variant.choice:
+            result.measuring_seconds = variant.choice.seconds
+        entries.append((result, config))
     peers = {CEILING: not options.no_ceiling, TUTORIAL: options.tutorial}
-    return configs | {peer: configs[OURS] for peer, is_wanted in peers.items() if is_wanted}
+    return entries + [(Result(model, peer), entries[0][1]) for peer, is_wanted in peers.items() if is_wanted]
 
 
-def measure(model: str, configs: dict[str, Config], everyone: Contenders, options: argparse.Namespace) -> list[Result]:
-    results = [Result(model, name) for name in configs]
+def measure(entries: Entries, everyone: Contenders, options: argparse.Namespace) -> list[Result]:
     with ExitStack() as stack:
-        contenders = [stack.enter_context(everyone.started(result, configs[result.contender])) for result in results]
+        contenders = [stack.enter_context(everyone.started(replace(one, rates=[]), config)) for one, config in entries]
         with ThreadPoolExecutor(len(contenders)) as pool:
             list(pool.map(Contender.wait_until_ready, contenders))
         with everyone.alone(contenders):
@@ -181,19 +191,14 @@ def measure(model: str, configs: dict[str, Config], everyone: Contenders, option
             with everyone.alone(contenders):
                 for contender in contenders:
                     contender.result.kernels = contender.ask("kernels", options.kernels) or []
-    for result in results:
-        if result.contender.startswith(OURS):
-            train = configs[result.contender].train
-            result.switches = " ".join(name for name in SHOWN_SWITCHES if getattr(train, name)) or "none"
-    return results
+    return [contender.result for contender in contenders]
 
 
-def ratios(result: Result, peer: str, results: list[Result]) -> list[float]:
-    """In each round. There are none if either has failed."""
-    other = next((one for one in results if (one.model, one.contender) == (result.model, peer)), None)
-    if other is None or other.error or result.error or not result.contender.startswith(OURS):
-        return []
-    return np.divide(result.rates, other.rates).tolist()
+def peer_of(result: Result, name: str, results: list[Result]) -> Result | None:
+    """Return the peer's result on the same model, if `result` is one of ours and neither has failed."""
+    if result.error or not result.contender.startswith(OURS):
+        return None
+    return next((one for one in results if (one.model, one.contender, one.error) == (result.model, name, None)), None)
 
 
 def describe(result: Result, results: list[Result]) -> str:
@@ -204,27 +209,39 @@ def describe(result: Result, results: list[Result]) -> str:
         f"{title}: {spread(result.rates, ',.0f')} images/s, {result.gpu_mib:,.0f} MiB, "
         f"{result.setup_seconds:.1f} s of set-up"
     ]
-    for peer in (CEILING, TUTORIAL):
-        if found := ratios(result, peer, results):
-            lines.append(f"    {spread(found, '.3f')} x the {peer}")
+    if result.measuring_seconds:
+        lines[0] += f", after {result.measuring_seconds:.1f} s of `auto`'s measuring"
+    for name in (CEILING, TUTORIAL):
+        if peer := peer_of(result, name, results):
+            lines.append(f"    {spread(np.divide(result.rates, peer.rates).tolist(), '.3f')} x the {name}")
     lines += [f"    {ms:8.3f} ms {calls:5.0f} x {name[:150]}" for name, calls, ms in result.kernels]
     return "\n".join(lines)
 
 
-def print_means(results: list[Result]) -> None:
-    """Over the models for which both ours and the ceiling have a result."""
-    ceilings = {result.model: result for result in results if result.contender == CEILING}
-    for name in dict.fromkeys(result.contender for result in results):
-        own = [result for result in results if result.contender == name and ratios(result, CEILING, results)]
-        if not own:
-            continue
-        rates = [statistics.median(ratios(result, CEILING, results)) for result in own]
-        memory = statistics.geometric_mean(one.gpu_mib / ceilings[one.model].gpu_mib for one in own)
-        setup = statistics.geometric_mean(one.setup_seconds / ceilings[one.model].setup_seconds for one in own)
-        print(
-            f"{name} over the {CEILING}, geometric means of {len(own)} models: rate "
-            f"{statistics.geometric_mean(rates):.3f} (lowest {min(rates):.3f}), memory {memory:.2f}, set-up {setup:.2f}"
-        )
+def print_targets(name: str, results: list[Result]) -> None:
+    """Over the models for which both this contender and the ceiling have a result."""
+    pairs = [(one, peer) for one in results if one.contender == name and (peer := peer_of(one, CEILING, results))]
+    if not pairs:
+        return
+    rates = {one.model: float(np.median(np.divide(one.rates, peer.rates))) for one, peer in pairs}
+    memory = {one.model: one.gpu_mib / (peer.gpu_mib + one.data_mib) for one, peer in pairs}
+    slowest, largest = min(rates, key=rates.__getitem__), max(memory, key=memory.__getitem__)
+    mean = statistics.geometric_mean
+    setup = mean(one.setup_seconds / peer.setup_seconds for one, peer in pairs)
+    whole = mean((one.measuring_seconds + one.setup_seconds) / peer.setup_seconds for one, peer in pairs)
+    print(
+        f"{name} over the {CEILING}, on {len(pairs)} models, with geometric means:",
+        f"    lowest rate {rates[slowest]:.3f} ({slowest}); the target is at least {LEAST_RATE}",
+        f"    mean rate {mean(rates.values()):.3f}; the target is at least {MEAN_RATE}",
+        f"    most memory {memory[largest]:.3f} ({largest}), with our data added to theirs; the target is at most 1",
+        f"    mean cold set-up {whole:.2f}, or {setup:.2f} without the measuring; the target is at most {MEAN_SETUP}",
+        sep="\n",
+    )
+
+
+def read_finished(file: Path | None, models: list[str]) -> list[Result]:
+    lines = file.read_text().splitlines() if file and file.exists() else []
+    return [result for line in lines if (result := Result(**json.loads(line))).model in models]
 
 
 def main() -> None:
@@ -238,39 +255,41 @@ def main() -> None:
     parser.add_argument("--rounds", type=at_least(1), default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="the length of a contender's turn")
     parser.add_argument("--at-once", type=at_least(1), default=4, metavar="N", help="models set up side by side")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="append each result to it, as a line of JSON")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="keeps each result, as a line of JSON")
     options = parser.parse_args()
     need_gpu()
     machine = probe()
     print(f"{machine.gpus[0].name}, torch {machine.libraries['torch']}: median (range) of the rounds", flush=True)
-    everyone, results, writing = Contenders(), list[Result](), threading.Lock()
+    everyone, results, writing = Contenders(), read_finished(options.out, options.models), threading.Lock()
+    for result in results:
+        print(describe(result, results))
+    finished = {result.model for result in results}
+    planned = [entries_of(model, options) for model in options.models if model not in finished]
 
-    def run(model: str, configs: dict[str, Config], may_wait: bool = True) -> tuple[str, dict[str, Config]] | None:
-        """Return the arguments if the GPU's memory ran out beside other models, so that it can be run again alone."""
-        found = measure(model, configs, everyone, options)
+    def run(entries: Entries, may_wait: bool = True) -> Entries | None:
+        """Return the entries if the GPU's memory ran out beside other models, so that they can run again alone."""
+        found = measure(entries, everyone, options)
         if everyone.closed:
             return None
         if may_wait and options.at_once > 1 and any("out of memory" in (result.error or "") for result in found):
-            return model, configs
+            return entries
         with writing:
             results.extend(found)
             print("\n".join(describe(result, found) for result in found), flush=True)
-            if options.out:
+            if options.out and not any(result.error for result in found):
                 with options.out.open("a") as file:
                     file.writelines(json.dumps(asdict(result)) + "\n" for result in found)
         return None
 
     with ThreadPoolExecutor(options.at_once) as pool:
         try:
-            planned: Iterable[tuple[str, dict[str, Config]]] = ((m, configs_of(m, options)) for m in options.models)
-            if not any(key in options.overrides for key in ("train.compile=true", "train.compile=false")):
-                planned = list(planned)  # `auto` measures, and must have the machine to itself
-            pending = [pool.submit(run, model, configs) for model, configs in planned]
-            for model, configs in list(filter(None, (future.result() for future in as_completed(pending)))):
-                run(model, configs, may_wait=False)
+            pending = [pool.submit(run, entries) for entries in planned]
+            for entries in list(filter(None, (future.result() for future in as_completed(pending)))):
+                run(entries, may_wait=False)
         finally:
             everyone.close()
-    print_means(results)
+    for name in dict.fromkeys(result.contender for result in results):
+        print_targets(name, results)
     if failed := [f"{result.model} ({result.contender})" for result in results if result.error]:
         raise WindtunnelError(f"These failed, for the reasons above: {', '.join(failed)}.")
 

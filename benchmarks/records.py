@@ -23,10 +23,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from timing import at_least, need_gpu, plan_of, restart, spread, train_epochs, trainer_of
+from timing import at_least, empty_caches, need_gpu, plan_of, restart, spread, train_epochs, trainer_of
 
 from windtunnel.cli.console import plain_errors
 from windtunnel.config.resolved import Config
+from windtunnel.study.planning.plan import Plan
 from windtunnel.system.project import Project
 from windtunnel.workloads.classifier.data.catalog import prepare
 from windtunnel.workloads.classifier.data.stored import Dataset
@@ -59,9 +60,11 @@ def sprint(trainer: Trainer, seed: int, epochs: int | None = None) -> Run:
     return Run(seconds, scores.accuracy, trainer.evaluate(mixed=False).accuracy)
 
 
-def empty_caches(home: Path) -> dict[str, str]:
-    names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
-    return os.environ | {name: str(home / name) for name in names}
+def warmed_up(plan: Plan) -> Trainer:
+    trainer = trainer_of(plan)
+    trainer.warm_up()
+    sprint(trainer, 0, epochs=1)
+    return trainer
 
 
 def cold_seconds(settings: Sequence[str], home: Path) -> float:
@@ -70,7 +73,7 @@ def cold_seconds(settings: Sequence[str], home: Path) -> float:
     def command(name: str, given: Iterable[str], *flags: str) -> None:
         words = [sys.executable, "-m", "windtunnel", name, *flags]
         words += [word for setting in given for word in ("-S", setting)]
-        subprocess.run(words, cwd=home, env=empty_caches(home), stdout=sys.stderr, check=True)
+        subprocess.run(words, cwd=home, env=os.environ | empty_caches(home), stdout=sys.stderr, check=True)
 
     home.mkdir()
     command("data", (setting for setting in settings if setting.startswith("data.")))
@@ -88,7 +91,7 @@ class Peer:
             saved = {"images": images, "labels": labels, "classes": list(dataset.info.classes)}
             torch.save(saved, home / "cifar10" / f"{split}.pt")
         command = [sys.executable, str(Path(__file__).with_name("record_holder.py")), recipe, str(script.resolve())]
-        began, pipe, caches = time.perf_counter(), subprocess.PIPE, empty_caches(home) if cold else None
+        began, pipe, caches = time.perf_counter(), subprocess.PIPE, os.environ | empty_caches(home) if cold else None
         self.process = subprocess.Popen(command, cwd=home, env=caches, stdin=pipe, stdout=pipe, text=True)
         self.run()  # in no mean, as it may still compile
         self.cold_seconds = time.perf_counter() - began
@@ -128,10 +131,7 @@ def main() -> None:
         peer = options.peer and Peer(options.recipe, options.peer, dataset, Path(home, "peer"), not options.warm)
         if peer and cold:
             print(f"peer, cold: {peer.cold_seconds:.1f} s; the ratio is {cold / peer.cold_seconds:.3f}", flush=True)
-        trainer = trainer_of(plan)
-        trainer.warm_up()
-        sprint(trainer, 0, epochs=1)
-        ours, theirs = [], []
+        trainer, ours, theirs = warmed_up(plan), [], []
         for number in range(options.runs):
             rival = peer if number < options.peer_runs else None
             time.sleep(REST_SECONDS if rival else 0)

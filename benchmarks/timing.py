@@ -1,11 +1,13 @@
 """What the GPU benchmarks share: Windtunnel's trainer in this process, and a synchronised clock."""
 
 import argparse
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -53,6 +55,19 @@ def need_gpu() -> None:
 def plan_of(overrides: Sequence[str], study: Study | None = SINGLE) -> Plan:
     project = Project.here()
     return make_plan(load_params(project, ["launch.processes=1", "repeats=1", *overrides]), probe(), project, study)
+
+
+def model_settings(model: str) -> list[str]:
+    """For NAME, NAME:BATCH or NAME:BATCH:PIXELS, on synthetic images in CIFAR-10's shape."""
+    parts = re.fullmatch(r"(.*?)(?::(\d+))?(?::(\d+))?", model)
+    assert parts is not None
+    name, batch, side = parts[1], parts[2] or 128, parts[3] or 224
+    return ["data.name=synthetic", f"model.name={name}", f"train.batch_size={batch}", f"data.image_size={side}"]
+
+
+def empty_caches(folder: Path) -> dict[str, str]:
+    """The variables that give a process caches of its own. CUDA's holds the kernels that cuDNN compiles."""
+    return {name: str(folder / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
 
 
 def chosen(plan: Plan) -> Plan:

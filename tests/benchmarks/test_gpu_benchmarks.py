@@ -14,7 +14,7 @@ def refusal(folder, command):
 
 
 @pytest.mark.parametrize(
-    "command", ["records sprint94", "models", "recipes", "jpegs photos", "overhead", "bottlenecks"]
+    "command", ["records sprint94", "models", "auto", "startup", "recipes", "jpegs photos", "overhead", "bottlenecks"]
 )
 def test_without_a_gpu_nothing_is_downloaded_or_written(tmp_path, command):
     assert "needs an NVIDIA GPU" in refusal(tmp_path, command)
