@@ -34,7 +34,7 @@ def main() -> None:
 
     trials = stages.train(plan_of([f"repeats={options.trials}", *settings]), Project.here(), fresh=True)
     stages.require_success(trials)
-    setups = [trial.seconds.setup for trial in trials if trial.seconds]
+    setups = [trial.seconds.setup for trial in trials if trial.seconds and trial.seconds.setup]
     print(f"tuned's set-up: {spread(setups, '.2f')} s; the target is at most {MOST_SETUP}", flush=True)
 
     with tempfile.TemporaryDirectory() as home:

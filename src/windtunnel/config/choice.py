@@ -28,7 +28,7 @@ class Attempt(Frozen):
     unusable: str | None = None  # the key of the switch that the error blames
     ended_after: float | None = None  # it was ended, as its set-up took more than these seconds
     filled_cache: bool = False  # so later launches will set up faster than this one
-    key: str | None = Field(None, pattern=r"^[0-9a-f]{20}$")  # under which the store remembers it, if it does
+    key: str | None = Field(default=None, pattern=r"^[0-9a-f]{20}$")  # under which the store remembers it, if it does
 
 
 class Choice(Frozen):
