@@ -22,6 +22,7 @@ def study(name: str, scale: str = "full") -> Study:
     return load_study(name, dotted(Params()) | {"scale": scale}, 0, CHECKOUT)
 
 
+@cache
 def published() -> dict[str, Study]:
     return {name: found for name in study_files(CHECKOUT) if (found := study(name)).source}
 
@@ -29,7 +30,7 @@ def published() -> dict[str, Study]:
 def sized_for_made_up(name: str) -> str:
     """Return the file that sizes a study for the made-up JPEGs, or else the study's own name."""
     file = ROOT / "benchmarks" / "studies" / f"{name}.yaml"
-    return str(file) if name in study_files(CHECKOUT) and reads_folder(study(name)) and file.exists() else name
+    return str(file) if name in published() and reads_folder(study(name)) and file.exists() else name
 
 
 def reads_folder(one: Study) -> bool:

@@ -252,3 +252,11 @@ def test_a_variant_that_is_run_again_on_a_new_machine_brings_its_partners(bench)
     bench.replace_machine()
     assert len(bench.run("nicka-batch-size", "-Srepeats=1")) == 4
     assert "in 3 cases | *unresolved*" in bench.page
+
+
+@pytest.mark.parametrize(
+    ("words", "why"), [(["speedups"], "not a published study"), ([RESNET, "--only=tuned"], "leaves no variant")]
+)
+def test_a_wrong_choice_is_refused_before_anything_runs(bench, words, why):
+    with pytest.raises(BadInput, match=why):
+        bench.run(*words)
