@@ -150,6 +150,17 @@ def quick_imports(monkeypatch):
 
 
 @pytest.fixture
+def narrow_heads(monkeypatch):
+    """VGG and AlexNet get hidden layers of 256 units. With 4,096 those have most of the weights, and take seconds."""
+    from torch import nn
+
+    def narrow(layer, *features, build=nn.Linear.__init__, **options):
+        build(layer, *(256 if count == 4096 else count for count in features), **options)
+
+    monkeypatch.setattr(nn.Linear, "__init__", narrow)
+
+
+@pytest.fixture
 def plain_host(monkeypatch):
     """Hides that the tests may run in the container, and the user's git settings."""
     for name in [

@@ -274,7 +274,7 @@ def test_plots_diff_draws_each_variant(folder):
 def test_a_queued_experiment_runs_its_own_code_on_two_ranks_and_real_cifar(folder, real_cifar):
     models, runs = folder / "src/windtunnel/workloads/classifier/models/builtin.py", len(mlflow_runs(folder))
     models.write_text(models.read_text().replace("64", "48"))
-    data = ("data.name=cifar10", f"data.path={real_cifar(train=2500, test=501)}")
+    data = ("data.name=cifar10", f"data.path={real_cifar(train=2500, test=501)}", "data.image_size=16")
     overrides = ("study=single", *data, "launch.processes=2", "train.epochs=3", "train.batch_size=32", NO_PROFILE)
     call(folder, "dvc", "exp", "run", "--queue", "--name", "queued", *sets(*overrides))
     call(folder, "git", "checkout", ".")

@@ -24,6 +24,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import weakref
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -31,7 +32,7 @@ LIBRARIES = (
     *("torch", "torch._dynamo", "torch.distributed.run", "mlflow.pyfunc", "mlflow.store.tracking.sqlalchemy_store"),
     *("sklearn.datasets", "matplotlib.figure", "typer", "rich.progress", "dvc.cli.parser", "dvc.repo.experiments"),
     *("dvc_render", "networkx", "ruamel.yaml", "filelock", "tabulate", "jinja2", "matplotlib.backends.backend_agg"),
-    "mlflow.store.model_registry.sqlalchemy_store",
+    *("mlflow.store.model_registry.sqlalchemy_store", "torchvision", "dvc.repo.experiments.queue.celery", "hydra"),
 )
 
 
@@ -120,6 +121,8 @@ if __name__ == "__main__":
     for library in LIBRARIES:
         importlib.import_module(library)
     sys.modules["sqlalchemy.orm"].configure_mappers()  # or each fork that opens MLflow's database would
+    for finalizer in weakref.finalize._registry:  # or each fork would unregister PyTorch's operators at its exit
+        finalizer.atexit = False
     gc.freeze()
     gc.enable()
     with Server(sys.argv[1], Request) as server:

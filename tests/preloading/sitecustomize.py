@@ -36,7 +36,7 @@ def run_in_fork_server(arguments):
         "arguments": arguments,
         "environment": dict(os.environ),
         "folder": os.getcwd(),  # noqa: PTH109 - importing pathlib would double this process's time
-        "path": sys.path,
+        "path": vars(sys)["path"],  # as `sys.path`, it would put this whole repository into each script's digest
         "cores": os.sched_getaffinity(0),
     }
     connection.sendall(marshal.dumps(request))
@@ -55,3 +55,5 @@ if "WINDTUNNEL_TEST_FORK_SERVER" in os.environ and is_ours(sys.orig_argv[1:]) an
         sys.exit(f"The tests' fork server failed: {error!r}")
 gc.set_threshold(50_000)
 atexit.register(gc.freeze)
+if "WINDTUNNEL_TEST_FORK_SERVER" in os.environ and "windtunnel.launch.start" in sys.orig_argv:
+    import torch._dynamo  # noqa: F401 - once, and not in each of the ranks that this torchrun forks

@@ -201,7 +201,7 @@ def test_a_pass_that_tracing_misreads_is_refused():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet50", "efficientnet_b0", "densenet121", "vgg11_bn", "shufflenet_v2_x0_5"])
-def test_library_models_survive_the_rewriting(name):
+def test_library_models_survive_the_rewriting(name, narrow_heads):
     model = models.get_model(name, num_classes=10)
     keys = list(model.state_dict())
     check_tracing(model, torch.randn(2, 3, 32, 32))

@@ -49,7 +49,9 @@ heavy = pytest.mark.system  # larger members of a family that is there already
         pytest.param("inception_v3", 80, {}, marks=heavy),
     ],
 )
-def test_a_family_trains(train_on, name, size, more):
+def test_a_family_trains(train_on, request, name, size, more):
+    if not request.node.get_closest_marker("system"):
+        request.getfixturevalue("narrow_heads")
     run = train_on(FEW, BRIEFLY | {"train.channels_last": True}, size, name=name, **more)
     run.file.unlink()
     assert (run.outcome.status, run.outcome.optimizer_steps, run.outcome.eval_samples) == ("ok", 2, 10)

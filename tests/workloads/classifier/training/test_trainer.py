@@ -113,9 +113,8 @@ def test_fp16_clips_the_unscaled_gradient(harness):
 @pytest.mark.slow
 @pytest.mark.parametrize("amp", ["off", "bf16"])
 def test_saved_weights_give_the_reported_scores_in_plain_pytorch(harness, amp):
-    run = harness.train(
-        {"train.amp": amp, "train.channels_last": True, "train.epochs": 3, "optim.label_smoothing": 0.1}, "tiny"
-    )
+    briefly = {"train.epochs": 3, "data.fraction": 0.25, "train.batch_size": 32}  # most CPUs only emulate bf16
+    run = harness.train(briefly | {"train.amp": amp, "train.channels_last": True, "optim.label_smoothing": 0.1}, "tiny")
     model, (images, labels) = build_model(ModelConfig(name="tiny"), 10, 8), normalised(harness, "test")
     model.load_state_dict(run.weights)
     scores = model.eval()(images)
