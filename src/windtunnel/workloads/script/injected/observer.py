@@ -32,8 +32,9 @@ from windtunnel.workloads.script.injected.uncounted import UncountedWork
 # apart, which bounds their memory.
 _SINGLY_MARKED_STEPS, _MARK_SECONDS, _MARK_SHARE_OF_RUN = 32, 0.05, 1e-4
 _MOST_MARKS = 100_000  # after these, an evaluation no longer gets a mark of its own
+# Workers refill their queue as it is read. If they are a quarter too slow, a full one lasts for four times its length.
+_HEAD_START_QUEUES = 4
 _GPU_PATIENCE = 5.0  # seconds that the last observation waits for the GPU to finish
-_FEWEST_PROBED_STEPS = 6
 # Beside `backward`, calls of `torch.autograd.grad` are parts of a step, such as a gradient penalty, unless this many
 # come in a row.
 _MOST_GRADS_IN_A_STEP = 100
@@ -54,6 +55,7 @@ class _Steps:
         self.thread = threading.get_ident()
         self.batches_by_workers: dict[int, int] = {}
         self.batches_since_setup = 0
+        self.longest_wait = 0.0  # for one batch from workers
         self.operators: dict[str, int] = {}
         self.first_at = self.last_at = 0.0  # these and the other times are `time.perf_counter()`
         self.next_mark_at = self.next_snapshot_at = self.next_probe_check_at = 0.0
@@ -61,6 +63,7 @@ class _Steps:
         # The interval since the last mark:
         self.marked_at, self.marked_count, self.marked_blocks = 0.0, 0, 0
         self.loader_wait = self.loader_wait_at_last_step = 0.0
+        self.batches = self.workers = 0
         self.evaluated = self.captured = self.prefetched = False
 
 
@@ -199,7 +202,11 @@ class Observer:
         if workers is not None:
             steps.batches_by_workers[workers] = steps.batches_by_workers.get(workers, 0) + 1
             steps.batches_since_setup += 1
-            if workers and steps.batches_since_setup <= workers * getattr(loader, "_prefetch_factor", 0):
+        if workers:
+            steps.batches, steps.workers = steps.batches + 1, workers
+            if seconds > steps.longest_wait:
+                steps.longest_wait = seconds
+            if steps.batches_since_setup <= _HEAD_START_QUEUES * workers * getattr(loader, "_prefetch_factor", 0):
                 steps.prefetched = True
 
     @never_compiled
@@ -301,14 +308,15 @@ class Observer:
     def _mark(self, now: float) -> None:
         steps = self._steps
         prepared = steps.captured or steps.marked_blocks != UncountedWork.blocks
-        count = steps.count - steps.marked_count
+        count, seconds = steps.count - steps.marked_count, now - steps.marked_at
         interval = Interval(
-            count, now - steps.marked_at, steps.loader_wait, steps.evaluated, prepared, steps.prefetched
+            count, seconds, steps.loader_wait, steps.evaluated, prepared, steps.prefetched, steps.batches, steps.workers
         )
         with self._lock:
             steps.timeline.mark(interval, steps.device)
         steps.marked_at, steps.marked_count, steps.marked_blocks = now, steps.count, UncountedWork.blocks
-        steps.loader_wait, steps.evaluated, steps.captured, steps.prefetched = 0.0, False, False, False
+        steps.loader_wait, steps.batches, steps.workers = 0.0, 0, 0
+        steps.evaluated = steps.captured = steps.prefetched = False
         if prepared or steps.count == 1:
             steps.batches_since_setup = 0
         if steps.count >= _SINGLY_MARKED_STEPS:
@@ -327,7 +335,7 @@ class Observer:
         steady, _ = steady_and_pauses(steps.timeline.intervals)
         missing = instructions.stop_after_seconds - sum(interval.seconds for interval in steady)
         steps.next_probe_check_at = now + max(missing, instructions.stop_after_seconds / 20)
-        return missing <= 0 and sum(interval.steps for interval in steady) >= _FEWEST_PROBED_STEPS
+        return missing <= 0 and probe.has_enough_steps(steady, steps.longest_wait)
 
     def _end_probe(self) -> None:
         steps = self._steps

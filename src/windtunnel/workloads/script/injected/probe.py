@@ -1,4 +1,4 @@
-"""Ends every Python process of a probe: ranks, their loader workers, and launchers such as torchrun.
+"""Ends a probe, with all its Python processes: ranks, their loader workers, and launchers such as torchrun.
 
 The first rank that has run long enough creates a file, for which a thread in each process watches. They all leave by
 `os._exit`, which a script can't catch, and only once every rank has written its observation, so that none of them
@@ -13,12 +13,31 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from windtunnel.workloads.script.injected.protocol import RunFolder
+from windtunnel.workloads.script.injected.timeline import Interval, steps_per_cycle
 
 _POLL_SECONDS = 0.05
+_FEWEST_STEPS, _FEWEST_CYCLES, _MOST_CYCLES = 6, 2, 8
+_WAIT_TOLERANCE = 1.1
+
+
+def has_enough_steps(steady: Sequence[Interval], longest_wait: float) -> bool:
+    """Say whether these steps would show the wait for a loader whose workers can't keep up.
+
+    Such workers deliver at about the same time, so only one step in each of their cycles waits. The longest wait,
+    usually that for the first batch, is about the most that a cycle can take. While the cycles are much quicker than
+    that, the script may still be using batches that were made during its set-up.
+    """
+    steps, seconds = sum(interval.steps for interval in steady), sum(interval.seconds for interval in steady)
+    if steps < _FEWEST_STEPS:
+        return False
+    cycles = steps / steps_per_cycle(steady)
+    if _WAIT_TOLERANCE * seconds / cycles < longest_wait:
+        return cycles >= _MOST_CYCLES
+    return cycles >= _FEWEST_CYCLES or seconds >= _FEWEST_CYCLES * longest_wait
 
 
 def operators_behind(loss: Any) -> dict[str, int]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,8 @@ class Interval(NamedTuple):
     evaluated: bool = False  # a module was put into evaluation mode
     prepared: bool = False  # a switch ran a check or a capture, or the script captured a CUDA graph
     prefetched: bool = False  # it used batches that a loader's workers may have made during set-up
+    batches: int = 0  # that came from a loader's workers
+    workers: int = 0  # of that loader
 
 
 class _Mark(NamedTuple):
@@ -75,6 +78,7 @@ class Timeline:
 def steady_timing(intervals: Sequence[Interval], first_step_at: float) -> Timing | None:
     """Summarise the intervals that followed a first step, which ended `first_step_at` seconds after the launch."""
     steady, pauses = steady_and_pauses(intervals)
+    steady = _whole_cycles(steady)
     steady_steps = sum(interval.steps for interval in steady)
     steady_seconds = sum(interval.seconds for interval in steady)
     if steady_steps < _FEWEST_STEADY_STEPS or not steady_seconds:
@@ -116,6 +120,27 @@ def steady_and_pauses(intervals: Sequence[Interval]) -> tuple[list[Interval], li
     return steady, pauses
 
 
+def steps_per_cycle(steady: Sequence[Interval]) -> int:
+    """Return in how many steps each of the loader's workers gives one batch. A batch may serve several steps."""
+    batches = sum(interval.batches for interval in steady)
+    if not batches:
+        return 1
+    steps_per_batch = round(sum(interval.steps for interval in steady) / batches)
+    return max(interval.workers for interval in steady) * max(1, steps_per_batch)
+
+
+def _whole_cycles(steady: list[Interval]) -> list[Interval]:
+    """Leave out the first few intervals, so that the rest come closest to a whole number of the workers' cycles.
+
+    A starved loader makes one step of each cycle wait, so part of a cycle would have too much waiting or none.
+    """
+    cycles, extra = divmod(sum(interval.steps for interval in steady), steps_per_cycle(steady))
+    if not cycles:
+        return steady
+    steps_before = [0, *accumulate(interval.steps for interval in steady[:-1])]
+    return steady[min(range(len(steady)), key=lambda first: abs(steps_before[first] - extra)) :]
+
+
 def _after_warm_up(intervals: Sequence[Interval]) -> list[Interval]:
     """Leave out the first steps, and those with checks and captures.
 
@@ -123,12 +148,15 @@ def _after_warm_up(intervals: Sequence[Interval]) -> list[Interval]:
     steps that use them would flatter a short run, and are left out too, as far as half of the steps remain.
     """
     spare = sum(interval.steps for interval in intervals) // 2
-    kept, steps = [], 1
+    kept, steps, prefetched = [], 1, False
     for interval in intervals:
-        is_head_start = interval.prefetched and interval.steps <= spare
+        prefetched = interval.prefetched or (prefetched and not interval.batches)  # a batch may serve several steps
+        is_head_start = prefetched and interval.steps <= spare
         if steps < WARM_UP_STEPS or interval.prepared or is_head_start:
             spare -= interval.steps
         else:
             kept.append(interval)
+            if prefetched:  # leaving out only the shorter intervals that follow would keep too many waits, or too few
+                spare = 0
         steps += interval.steps
     return kept
