@@ -5,7 +5,7 @@ import pytest
 import torch
 from builders import make_config
 
-from windtunnel.workloads.classifier.training import profiling
+from windtunnel.workloads.classifier.training import profiling, step_timing
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +43,10 @@ def test_the_wait_for_workers_that_deliver_all_at_once_is_timed(harness, tmp_pat
     trainer.warm_up()
     trainer.config = make_config({"train.num_workers": 8})
     monkeypatch.setattr(profiling, "seconds_per_step", seconds_per_step)
+    monkeypatch.setattr(step_timing, "seconds_per_step", seconds_per_step)
     assert profiling.profile_steps(trainer, tmp_path / "trace.json.gz").step_seconds == 1 / 8
+    done = 0
+    assert step_timing.time_steps(trainer, 1.0, 1.0, tmp_path / "trace.json.gz").step_seconds == 1 / 8
 
 
 @pytest.mark.gpu

@@ -26,9 +26,7 @@ def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
     shape, ranks = trainer.shapes[0], trainer.ranks
     real = endless_steps(trainer, trainer.feed)
     guess = max(ranks.gather(seconds_per_step(trainer, real, 3)))
-    count = max(3, min(MOST_TIMED_STEPS, round(TIMED_SECONDS / guess)))
-    # Workers that can't keep up deliver their batches all at once. Fewer steps than workers could miss the wait.
-    count += -count % max(1, trainer.config.train.num_workers)
+    count = steps_to_time(trainer, TIMED_SECONDS / guess, fewest=3)
     seconds_per_step(trainer, real, count // 4 + 1)  # uses up what the loader had fetched ahead
     waited = waited_for(trainer.feed)
     step_seconds = seconds_per_step(trainer, real, count)
@@ -66,6 +64,12 @@ def endless_steps(trainer: Trainer, feed: Feed) -> Iterator[None]:
         for _ in range(trainer.shapes.count(usual)):
             trainer.run_step(usual, feed)
             yield
+
+
+def steps_to_time(trainer: Trainer, wanted: float, fewest: int) -> int:
+    """Round up to a multiple of the workers: if they can't keep up, only one step in that many waits for them."""
+    count = max(fewest, min(MOST_TIMED_STEPS, round(wanted)))
+    return count + -count % max(1, trainer.config.train.num_workers)
 
 
 def seconds_per_step(trainer: Trainer, steps: Iterator[None], count: int) -> float:

@@ -8,10 +8,16 @@ from pathlib import Path
 from windtunnel.config.choice import StepTiming
 from windtunnel.measure.trace import Trace
 from windtunnel.workloads.classifier.data.loading.feeds import HostFeed
-from windtunnel.workloads.classifier.training.profiling import endless_steps, seconds_per_step, trace_steps, waited_for
+from windtunnel.workloads.classifier.training.profiling import (
+    endless_steps,
+    seconds_per_step,
+    steps_to_time,
+    trace_steps,
+    waited_for,
+)
 from windtunnel.workloads.classifier.training.trainer import Trainer
 
-TIMED_SECONDS, TIMED_SECONDS_WITH_LOADER, MOST_TIMED_STEPS, TRACED_STEPS = 0.25, 1.0, 300, 2
+TIMED_SECONDS, TIMED_SECONDS_WITH_LOADER, TRACED_STEPS = 0.25, 1.0, 2
 _STARVED = 0.1  # if the GPU waits for data for more of a step, faster kernels would only make it wait longer
 # The first that matches a kernel's name decides. What none matches, such as a matrix product, no switch shortens.
 _KINDS = {
@@ -25,7 +31,7 @@ def time_steps(trainer: Trainer, setup_seconds: float, warm_up_seconds: float, t
     steps, has_loader = endless_steps(trainer, trainer.feed), isinstance(trainer.feed, HostFeed)
     seconds_per_step(trainer, steps, 1)  # starting the epoch is no part of a step
     guess = max(trainer.ranks.gather(seconds_per_step(trainer, steps, 2)))
-    count = max(2, min(MOST_TIMED_STEPS, round((TIMED_SECONDS_WITH_LOADER if has_loader else TIMED_SECONDS) / guess)))
+    count = steps_to_time(trainer, (TIMED_SECONDS_WITH_LOADER if has_loader else TIMED_SECONDS) / guess, fewest=2)
     if has_loader:
         seconds_per_step(trainer, steps, count)  # uses up what the loader had fetched ahead
     waited = waited_for(trainer.feed)
