@@ -132,10 +132,10 @@ def _plan(job: Job, earlier: Results | None, machine: Machine, project: Project)
     entries = tuple(entry for entry in work.study.entries if entry.name in names or gpus_for(entry) > work.gpus)
     reference = work.study.reference if work.study.reference in names else entries[0].name
     study = replace(work.study, entries=entries, reference=reference)
-    params = load_params(project, job.settings)
-    if params.repeats == "auto":  # which would widen the intervals for looks that are never taken
-        params = params.model_copy(update={"repeats": 3})
-    return make_plan(params, machine, project, study, job.settings)
+    plan = make_plan(load_params(project, job.settings), machine, project, study, job.settings)
+    # `auto` widens the intervals, as each further look at an unresolved claim is another chance of a wrong verdict.
+    repeats = "auto" if work.may_add_rounds else work.usual_rounds
+    return plan.model_copy(update={"params": plan.params.model_copy(update={"repeats": repeats})})
 
 
 def _with_only(plan: Plan, names: Sequence[str]) -> Plan:

@@ -29,8 +29,8 @@ accuracy curve in the source's repository reaches about 97% and ends after 420 o
 switches on does. `tuned` takes 7,150."""
 ABOUT_CLAIMS = """[Study files](study-files.md#claims) says how a verdict is reached, and each file in
 [`studies/`](../studies) what was chosen where its source is silent. A brief run trains one epoch, and tests only
-ratios. A claim that is unresolved after three brief rounds gets up to two more, and its interval is not widened for
-that."""
+ratios. A claim that is unresolved after three brief rounds gets up to two more, so the intervals are as wide as
+under [`repeats: auto`](statistics.md#automatic-repeats)."""
 ABOUT_SIZES = """The words "earlier size" mark a run on fewer images than the study has now, in which the wait for
 the first batch weighs more."""
 MEASURING = """`python benchmarks/published.py page` writes this page from the data in [`docs/published/`](published),

@@ -62,13 +62,19 @@ class Work:
                 claims.append(claim.model_copy(update={"cells": cells}))
         return claims
 
+    @property
+    def usual_rounds(self) -> int:
+        return self.repeats or self.study.run.get("repeats", USUAL_ROUNDS)
+
+    @property
+    def may_add_rounds(self) -> bool:
+        return self.repeats is None and self.study.scale == "brief" and self.usual_rounds > 1
+
     def remaining(self, progress: Progress) -> list[Round]:
         """List the rounds with something left to do. Further rounds show once the usual ones are done."""
-        usual = self.repeats or self.study.run.get("repeats", USUAL_ROUNDS)
-        claims = self.claims
+        usual, claims = self.usual_rounds, self.claims
         rounds = [self._undone(number, claims, progress) for number in range(usual)]
-        may_extend = self.repeats is None and self.study.scale == "brief" and usual > 1
-        if may_extend and not any(one.trials or one.profiles for one in rounds):
+        if self.may_add_rounds and not any(one.trials or one.profiles for one in rounds):
             unresolved = _unresolved(claims, progress.findings)
             rounds += [self._undone(number, unresolved, progress) for number in range(usual, MOST_ROUNDS) if unresolved]
         return [one for one in rounds if one.trials or one.profiles]

@@ -133,7 +133,9 @@ def test_a_study_is_measured_in_pieces_on_two_machines_without_a_repeated_launch
 @pytest.mark.parametrize(
     ("ratios", "rounds", "words"),
     [
-        ((1.2, 1.4, 1.1, 1.2, 1.2), 4, "*does not hold here* | brief, 4 rounds"),
+        ((1.2, 1.3, 1.15, 1.2, 1.2), 4, "*does not hold here* | brief, 4 rounds"),
+        # Intervals that made no allowance for the repeated looks would decide this one after four rounds.
+        ((1.2, 1.4, 1.1, 1.2, 1.2), 5, "| brief, 5 rounds"),
         ((1.0, 3.0, 1.0, 3.0, 1.0), 5, "The intervals are too wide"),
     ],
 )

@@ -88,8 +88,9 @@ def _readings(claim: Claim, evidence: Evidence, rules: Rules) -> Iterator[Readin
             found = Differences.of(samples, least_spread(step, 1 + claim.compares))
             if claim.figure in TIMED_IN_TRIALS or _profiled_in_rounds(claim, values):  # allow for skewed noise
                 found = Gains(found.count, found.mean, found.spread, found.spread, found.spread)
-            # Profiles are taken once, however often the rounds are looked at.
-            tail = time_tail(found.count, Rules() if claim.from_profiles else rules, cases)
+            # A single profile is looked at once, however often the rounds are.
+            is_single = claim.from_profiles and not _profiled_in_rounds(claim, values)
+            tail = time_tail(found.count, Rules() if is_single else rules, cases)
             value = _possible(found.interval(tail), claim) if claim.figure in SCORES else found.ratio(tail)
             if claim.figure in _COUNTED:
                 value = Interval(estimate=value.estimate, low=value.estimate, high=value.estimate)
