@@ -110,16 +110,3 @@ def test_another_process_and_heat_are_noticed(cards, before, during):
     reading.read()
     assert reading.shared_a_gpu()
     assert reading.too_hot()
-
-
-def test_the_trials_own_cpu_time_does_not_make_the_host_busy(monkeypatch, clock):
-    used = {"all": 50.0, "children": 3.0}
-    one_core = lambda percpu: [SimpleNamespace(user=used["all"], nice=0, system=0)]  # noqa: E731
-    monkeypatch.setattr(sensors, "allowed_cpus", lambda: {0})
-    monkeypatch.setattr(sensors.psutil, "cpu_percent", lambda: 0.0)
-    monkeypatch.setattr(sensors.psutil, "cpu_times", one_core)
-    monkeypatch.setattr(sensors, "os", SimpleNamespace(times=lambda: (1, 0, used["children"], 0, 0)))
-    reading = Sensors([])
-    clock.seconds += 10
-    used.update(all=59.0, children=10.0)
-    assert reading.cores_used_by_others() == pytest.approx(0.2)

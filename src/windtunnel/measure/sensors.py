@@ -3,7 +3,6 @@
 `launch.monitor` takes the readings. A trial's energy, utilisation and signs of noise are then computed from them.
 """
 
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from typing import Any
 import psutil
 
 from windtunnel.measure import nvml
-from windtunnel.measure.probe import allowed_cpus
+from windtunnel.measure.host_load import HostLoad
 from windtunnel.measure.sample import GpuSample, Sample
 
 
@@ -25,8 +24,8 @@ class Sensors:
         self._handles = handles
         self._ranks_on: Counter[str] = Counter()
         self.samples: list[Sample] = []
+        self._host_load = HostLoad()
         self.began = time.monotonic()
-        self._others_at_start = _others_cpu_seconds()
         self.read()
 
     def restrict_to(self, uuids: Sequence[str]) -> None:
@@ -49,6 +48,7 @@ class Sensors:
             cards=tuple(nvml.read(handle) for handle in self._handles),
         )
         self.samples.append(sample)
+        self._host_load.update()
         return sample
 
     def energy_until(self, elapsed: float) -> float | None:
@@ -84,12 +84,8 @@ class Sensors:
         return any(gpu.too_hot for sample in self.samples for gpu in sample.cards)
 
     def cores_used_by_others(self) -> float:
-        """Return how many cores other programs kept busy, on average.
-
-        Call it after waiting for the launch: only then does its CPU time count as that of this process's children.
-        """
-        seconds = _others_cpu_seconds() - self._others_at_start
-        return seconds / (time.monotonic() - self.began)
+        """Return how many cores other programs kept busy, on average."""
+        return self._host_load.other_cores()
 
     def _series(
         self, value: Callable[[GpuSample], float | None], combine_gpus: Callable[[list[float]], float]
@@ -101,11 +97,3 @@ class Sensors:
             if known and len(known) == len(sample.cards):
                 series.append((sample.elapsed, combine_gpus(known)))
         return series
-
-
-def _others_cpu_seconds() -> float:
-    """Return the busy time of the allowed cores, less the CPU time of this process and its ended children."""
-    allowed = allowed_cpus()
-    cpus = [times for number, times in enumerate(psutil.cpu_times(percpu=True)) if number in allowed]
-    busy = sum(times.user + times.nice + times.system + getattr(times, "steal", 0.0) for times in cpus)
-    return busy - sum(os.times()[:4])

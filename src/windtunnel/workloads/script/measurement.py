@@ -192,7 +192,5 @@ def _gpu_use(sensors: Sensors, seconds: Seconds) -> GpuUse | None:
 
 def noise_of(run: CommandRun, cores: int) -> tuple[Noise, ...]:
     process = run.process
-    # A probe ends without waiting for its workers and ranks, so their CPU time would pass for other programs'.
-    has_orphans = any(one.stopped and (one.loader_workers or one.rank) for one in run.observations)
-    is_measurable = process.other_cores * process.seconds > LEAST_BUSY_SECONDS and not has_orphans
+    is_measurable = process.other_cores * process.seconds > LEAST_BUSY_SECONDS
     return noise_flags(process.sensors, process.other_cores if is_measurable else 0.0, cores)
