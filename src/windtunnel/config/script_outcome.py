@@ -26,6 +26,7 @@ class ScriptTraining(Frozen):
     steps_per_second: float | None  # steady: without set-up, and without pauses such as evaluation
     losses: tuple[tuple[int, float | None], ...] = ()  # (step, loss), thinned out. A loss that is not finite is None
     loader_workers: int | None = None
+    epoch_start_seconds: float | None = None  # a step's share of the wait for the first batch after an evaluation
 
 
 class ScriptOutcome(Frozen):

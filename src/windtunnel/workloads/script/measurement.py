@@ -133,6 +133,7 @@ def _training(run: CommandRun) -> ScriptTraining | None:
         steps_per_second=seen.steps_per_second if seen.complete else None,
         losses=seen.losses,
         loader_workers=seen.loader_workers,
+        epoch_start_seconds=seen.timing.epoch_start_seconds if seen.timing else None,
     )
 
 

@@ -21,11 +21,18 @@ import torch
 from torch.utils.data import get_worker_info
 
 from windtunnel.workloads.script.injected import probe
+from windtunnel.workloads.script.injected.epoch_start import EpochStart
 from windtunnel.workloads.script.injected.loss_curve import LossCurves
 from windtunnel.workloads.script.injected.outside_dynamo import never_compiled
 from windtunnel.workloads.script.injected.profiler import StepTracer
 from windtunnel.workloads.script.injected.protocol import Instructions, Observation, RunFolder, SwitchResult
-from windtunnel.workloads.script.injected.timeline import Interval, Timeline, steady_and_pauses, steady_timing
+from windtunnel.workloads.script.injected.timeline import (
+    Interval,
+    Timeline,
+    evaluation_is_a_pause,
+    steady_and_pauses,
+    steady_timing,
+)
 from windtunnel.workloads.script.injected.uncounted import UncountedWork
 
 # After the first steps, quick ones share a mark, which bounds the cost of marking. The marks of a long run move further
@@ -64,6 +71,7 @@ class _Steps:
         self.marked_at, self.marked_count, self.marked_blocks = 0.0, 0, 0
         self.loader_wait = self.loader_wait_at_last_step = 0.0
         self.batches = self.workers = 0
+        self.epoch_start = EpochStart()
         self.evaluated = self.captured = self.prefetched = False
 
 
@@ -140,6 +148,7 @@ class Observer:
                 elif patience and self._steps.count > self._steps.marked_count and self._steps.device.type != "cuda":
                     # What followed the last step, such as a final evaluation, is no part of its interval.
                     self._steps.loader_wait, self._steps.evaluated = self._steps.loader_wait_at_last_step, False
+                    self._steps.epoch_start.clear()
                     self._mark(self._steps.last_at)
                 self._steps.timeline.read_finished(patience)
             self._write(complete=True, stopped=stopped)
@@ -199,6 +208,8 @@ class Observer:
         steps, workers = self._steps, getattr(loader, "_num_workers", None)
         if threading.get_ident() == steps.thread:  # a thread that prefetches does not hold up the step
             steps.loader_wait += seconds
+            if steps.evaluated:
+                steps.epoch_start.add(seconds, loader)
         if workers is not None:
             steps.batches_by_workers[workers] = steps.batches_by_workers.get(workers, 0) + 1
             steps.batches_since_setup += 1
@@ -211,7 +222,9 @@ class Observer:
 
     @never_compiled
     def mode_set(self, _module: Any = None, training: Any = True, *_: Any) -> None:
-        if training is False and not UncountedWork.depth:
+        if training is False and not UncountedWork.depth and not self._steps.evaluated:
+            with self.reporting("The steps before an evaluation could not be timed"):
+                self._mark_before_evaluation()
             self._steps.evaluated = True
 
     @never_compiled
@@ -305,17 +318,38 @@ class Observer:
         except Exception as error:
             self._report("A loss could not be read", error)
 
+    def _mark_before_evaluation(self) -> None:
+        """Keep quick steps that have no mark yet apart from the evaluation. A whole short epoch may have none."""
+        steps = self._steps
+        unmarked = steps.count - steps.marked_count
+        can_mark = self._observing and self._tracer is None and self._capturing is None and not self._finished
+        if not (unmarked and can_mark and threading.get_ident() == steps.thread):
+            return
+        # A GPU's mark is of this moment, so it would also time what has followed the last step, such as a checkpoint.
+        is_late = time.perf_counter() - steps.last_at > 2 * (steps.last_at - steps.marked_at) / unmarked
+        if len(steps.timeline.intervals) < _MOST_MARKS and not (is_late and steps.device.type == "cuda"):
+            steps.loader_wait = steps.loader_wait_at_last_step
+            self._mark(steps.last_at)
+
     def _mark(self, now: float) -> None:
         steps = self._steps
         prepared = steps.captured or steps.marked_blocks != UncountedWork.blocks
-        count, seconds = steps.count - steps.marked_count, now - steps.marked_at
         interval = Interval(
-            count, seconds, steps.loader_wait, steps.evaluated, prepared, steps.prefetched, steps.batches, steps.workers
+            steps=steps.count - steps.marked_count,
+            seconds=now - steps.marked_at,
+            loader_wait=steps.loader_wait,
+            evaluated=steps.evaluated,
+            prepared=prepared,
+            prefetched=steps.prefetched,
+            batches=steps.batches,
+            workers=steps.workers,
+            epoch_start=steps.epoch_start.seconds,
         )
         with self._lock:
             steps.timeline.mark(interval, steps.device)
         steps.marked_at, steps.marked_count, steps.marked_blocks = now, steps.count, UncountedWork.blocks
         steps.loader_wait, steps.batches, steps.workers = 0.0, 0, 0
+        steps.epoch_start.clear()
         steps.evaluated = steps.captured = steps.prefetched = False
         if prepared or steps.count == 1:
             steps.batches_since_setup = 0
@@ -346,8 +380,8 @@ class Observer:
         elif self._instructions.profile:
             with self.reporting("The steps could not be traced"):
                 self.note_peak_memory()
-                evaluations = sum(interval.steps for interval in steps.timeline.intervals if interval.evaluated)
-                self._tracer = StepTracer(self._folder.trace, steps.device, 2 * evaluations < steps.count)
+                evaluates_seldom = evaluation_is_a_pause(steps.timeline.intervals)
+                self._tracer = StepTracer(self._folder.trace, steps.device, evaluates_seldom)
                 return
         probe.end(self._folder, self._finish_probe)
 

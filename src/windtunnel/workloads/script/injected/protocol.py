@@ -49,6 +49,8 @@ class Timing:
     pause_seconds: float  # evaluation, checkpoints and other rare, long gaps between steps
     steady_steps: int  # that the rate was measured over
     loader_wait_seconds: float  # that the host spent in a DataLoader, for each steady step
+    # The part of that, and of a step, that is the wait for an epoch's first batch after an evaluation, if one was seen.
+    epoch_start_seconds: float | None = None
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class Interval(NamedTuple):
     prefetched: bool = False  # it used batches that a loader's workers may have made during set-up
     batches: int = 0  # that came from a loader's workers
     workers: int = 0  # of that loader
+    epoch_start: float = 0.0  # the part of `loader_wait` that was for a new epoch's first batch, after an evaluation
 
 
 class _Mark(NamedTuple):
@@ -84,7 +85,14 @@ def steady_timing(intervals: Sequence[Interval], first_step_at: float) -> Timing
     if steady_steps < _FEWEST_STEADY_STEPS or not steady_seconds:
         return None
     step_seconds = steady_seconds / steady_steps
-    pause_seconds = max(0.0, sum(interval.seconds - interval.steps * step_seconds for interval in pauses))
+    loader_wait = sum(interval.loader_wait for interval in steady) / steady_steps
+    pause_seconds = sum(
+        interval.seconds - interval.steps * step_seconds - max(0.0, interval.epoch_start - loader_wait)
+        for interval in pauses
+    )
+    pause_seconds = max(0.0, pause_seconds)
+    epoch_start = _epoch_start_per_step(intervals, loader_wait) if evaluation_is_a_pause(intervals) else None
+    step_seconds, loader_wait = step_seconds + (epoch_start or 0.0), loader_wait + (epoch_start or 0.0)
     elapsed = first_step_at + sum(interval.seconds for interval in intervals)
     steps = 1 + sum(interval.steps for interval in intervals)
     return Timing(
@@ -92,20 +100,30 @@ def steady_timing(intervals: Sequence[Interval], first_step_at: float) -> Timing
         setup_seconds=max(0.0, elapsed - pause_seconds - steps * step_seconds),
         pause_seconds=pause_seconds,
         steady_steps=steady_steps,
-        loader_wait_seconds=sum(interval.loader_wait for interval in steady) / steady_steps,
+        loader_wait_seconds=loader_wait,
+        epoch_start_seconds=epoch_start,
     )
+
+
+def evaluation_is_a_pause(intervals: Sequence[Interval]) -> bool:
+    """Evaluation that follows most steps is part of the step."""
+    return 2 * sum(one.steps for one in intervals if one.evaluated) < sum(one.steps for one in intervals)
+
+
+def _epoch_start_per_step(intervals: Sequence[Interval], usual_wait: float) -> float | None:
+    """Spread the extra wait at the start of each epoch over the steps of the epochs that have ended."""
+    steps_before = accumulate(interval.steps for interval in intervals)
+    starts = [(one.epoch_start, steps) for one, steps in zip(intervals, steps_before, strict=True) if one.epoch_start]
+    return sum(max(0.0, wait - usual_wait) for wait, _ in starts) / starts[-1][1] if starts else None
 
 
 def steady_and_pauses(intervals: Sequence[Interval]) -> tuple[list[Interval], list[Interval]]:
     """Pick the steady intervals and the pauses. The others are set-up.
 
     A wait for the loader is never a pause: workers deliver their batches in bursts, so one step in many may carry all
-    of a starved loader's delay. Evaluation that follows most steps is part of the step.
+    of a starved loader's delay.
     """
-    candidates, pauses = _after_warm_up(intervals), []
-    if 0 < 2 * sum(one.steps for one in candidates if one.evaluated) < sum(one.steps for one in candidates):
-        pauses = [interval for interval in candidates if interval.evaluated]
-        candidates = [interval for interval in candidates if not interval.evaluated]
+    candidates, pauses = _after_warm_up(intervals)
     if not candidates:
         return [], []
     own_seconds = sorted((interval.seconds - interval.loader_wait) / interval.steps for interval in candidates)
@@ -141,22 +159,27 @@ def _whole_cycles(steady: list[Interval]) -> list[Interval]:
     return steady[min(range(len(steady)), key=lambda first: abs(steps_before[first] - extra)) :]
 
 
-def _after_warm_up(intervals: Sequence[Interval]) -> list[Interval]:
-    """Leave out the first steps, and those with checks and captures.
+def _after_warm_up(intervals: Sequence[Interval]) -> tuple[list[Interval], list[Interval]]:
+    """Leave out the first steps, and those with checks and captures. Return the others, and the evaluations apart.
 
     A loader's workers fill their queue during set-up, so even a starved loader delivers those batches at once. The
     steps that use them would flatter a short run, and are left out too, as far as half of the steps remain.
     """
+    evaluates_seldom = evaluation_is_a_pause(intervals)
     spare = sum(interval.steps for interval in intervals) // 2
-    kept, steps, prefetched = [], 1, False
+    kept, evaluations, steps, prefetched = [], [], 1, False
     for interval in intervals:
         prefetched = interval.prefetched or (prefetched and not interval.batches)  # a batch may serve several steps
-        is_head_start = prefetched and interval.steps <= spare
-        if steps < WARM_UP_STEPS or interval.prepared or is_head_start:
+        if steps < WARM_UP_STEPS or interval.prepared:
+            spare -= interval.steps
+        elif interval.evaluated and evaluates_seldom:
+            evaluations.append(interval)
+            spare -= interval.steps
+        elif prefetched and interval.steps <= spare:
             spare -= interval.steps
         else:
             kept.append(interval)
             if prefetched:  # leaving out only the shorter intervals that follow would keep too many waits, or too few
                 spare = 0
         steps += interval.steps
-    return kept
+    return kept, evaluations

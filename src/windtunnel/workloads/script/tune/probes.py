@@ -84,12 +84,14 @@ def predict(short: ShortRun, whole: Trial) -> tuple[float, float]:
     """Predict the seconds of a whole run with the short run's switches, and the part of them that its steps take.
 
     The set-up is the short run's, with its checks, captures and compilation. Evaluation and all that follows the last
-    step are taken to last as long as in `whole`, the run as written.
+    step are taken to last as long as in `whole`, the run as written. So is an epoch's start, if the probe saw none.
     """
     own, written, training = short.measurement.seconds, whole.seconds, training_of(whole)
     assert short.seen and short.seen.timing and own.setup is not None
     assert training and training.steps
     steps_seconds = training.steps / short.seen.timing.steps_per_second
+    if short.seen.timing.epoch_start_seconds is None:
+        steps_seconds += training.steps * (training.epoch_start_seconds or 0.0)
     if not short.seen.stopped:  # the script is so short that it ran whole
         return own.total, steps_seconds
     return own.setup + steps_seconds + (written.eval or 0.0) + (written.finish or 0.0), steps_seconds

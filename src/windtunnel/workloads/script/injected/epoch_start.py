@@ -1,0 +1,36 @@
+"""Finds the wait for a new epoch's first batch among the loaders' calls between an evaluation and the next step.
+
+That wait belongs to the training, and those for the evaluation's batches do not. The training's pass over its loader is
+the last one to begin, is not read under `no_grad`, and has batches left.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+
+class EpochStart:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._batches: dict[int, int] = {}  # by data set, since a script may read several loaders side by side
+
+    def add(self, seconds: float, loader: Any) -> None:
+        """`loader` is a DataLoader that has begun a pass, or its iterator that was asked for a batch."""
+        if isinstance(loader, DataLoader):
+            if any(self._batches.values()):
+                self.clear()
+            self._batches[id(loader.dataset)] = 0
+        else:
+            dataset, given = id(getattr(loader, "_dataset", None)), getattr(loader, "_num_yielded", 0)
+            if self._batches.get(dataset) != given - 1 or not torch.is_grad_enabled():
+                self.clear()
+                return
+            self._batches[dataset] = given
+        self.seconds += seconds
+
+    def clear(self) -> None:
+        self.seconds = 0.0
+        self._batches.clear()

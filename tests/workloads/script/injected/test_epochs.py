@@ -1,0 +1,115 @@
+"""Loops with real DataLoaders and an evaluation after each epoch, on a clock that advances only when they say so."""
+
+import time
+from contextlib import nullcontext
+from itertools import islice
+from types import SimpleNamespace
+
+import pytest
+import torch
+from pytest import approx
+from torch.utils.data import DataLoader, dataloader
+
+from windtunnel.workloads.script.injected import hooks
+from windtunnel.workloads.script.injected.observer import Observer
+from windtunnel.workloads.script.injected.protocol import Instructions, Observation, RunFolder, Timing
+from windtunnel.workloads.script.injection import read_observations
+from windtunnel.workloads.script.tune.probes import predict
+
+EPOCHS, EVALUATION_SECONDS = 12, 7.0
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    now = 0.0
+
+    def spend(seconds):
+        nonlocal now
+        now += seconds
+
+    class SlowToStart:
+        def __init__(self, batches, seconds):
+            self.batches, self.seconds = batches, seconds
+
+        def __len__(self):
+            return self.batches
+
+        def __getitem__(self, index):
+            spend(0 if index else self.seconds)
+            return 0
+
+    def step(seconds):
+        spend(seconds)
+        observer.backward_ended((torch.ones(()),), accumulates=True)
+
+    def timing():
+        observer.at_exit()
+        (seen,) = read_observations(tmp_path)
+        assert not seen.problems
+        return seen.timing
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now)
+    monkeypatch.setattr("multiprocessing.util.Finalize", lambda *args, **kwargs: None)
+    for owner, name in ((DataLoader, "__iter__"), (dataloader._BaseDataLoaderIter, "__next__")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # so that the hooks come off again
+    observer = Observer(Instructions(), RunFolder(tmp_path), launched_at=time.time())
+    hooks._watch_loaders(observer)
+    return SimpleNamespace(
+        loader=lambda batches, seconds: DataLoader(SlowToStart(batches, seconds)),
+        step=step,
+        eval=lambda: observer.mode_set(None, False),
+        timing=timing,
+    )
+
+
+@pytest.mark.parametrize("step_seconds", [0.002, 0.1])
+@pytest.mark.parametrize("batches_read", [1, 2, None])
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, nullcontext])
+def test_the_wait_for_an_epochs_first_batch_is_training(script, grad_mode, batches_read, step_seconds):
+    train, validation = script.loader(8, 0.4), script.loader(3, EVALUATION_SECONDS)
+    for _ in range(EPOCHS):
+        for _ in train:
+            script.step(step_seconds)
+        script.eval()
+        with grad_mode():
+            list(islice(validation, batches_read))
+    timing = script.timing()
+    assert (1 / timing.steps_per_second, timing.loader_wait_seconds) == approx((step_seconds + 0.4 / 8, 0.4 / 8))
+    assert timing.pause_seconds == approx((EPOCHS - 1) * EVALUATION_SECONDS)
+    assert timing.setup_seconds == approx(0, abs=0.1)
+
+
+def test_the_waits_for_two_loaders_add_up(script):
+    for _ in range(EPOCHS):
+        for _ in zip(script.loader(8, 0.4), script.loader(8, 0.8), strict=True):
+            script.step(0.1)
+        script.eval()
+    assert script.timing().loader_wait_seconds == approx(1.2 / 8)
+
+
+@pytest.mark.parametrize("evaluates_first", [True, False])
+@pytest.mark.parametrize(("grad_mode", "batches_read"), [(torch.no_grad, 1), (nullcontext, None)])
+def test_an_evaluation_within_an_epoch_adds_no_wait(script, grad_mode, batches_read, evaluates_first):
+    train, validation = iter(script.loader(100, 0)), script.loader(3, EVALUATION_SECONDS)
+    for number in range(1, 101):
+        if not evaluates_first:
+            next(train)
+        if number % 10 == 0:
+            script.eval()
+            with grad_mode():
+                list(islice(validation, batches_read))
+        if evaluates_first:
+            next(train)
+        script.step(0.1)
+    timing = script.timing()
+    assert (timing.steps_per_second, timing.loader_wait_seconds) == approx((10, 0))
+    assert timing.pause_seconds == approx(10 * EVALUATION_SECONDS)
+
+
+@pytest.mark.parametrize(("seen_in_probe", "steps_seconds"), [(None, 130), (0.02, 100)])
+def test_tune_takes_an_epochs_start_from_the_whole_run_if_the_probe_saw_none(seen_in_probe, steps_seconds):
+    seen = Observation("2", timing=Timing(10, 4, 0, 20, 0, seen_in_probe), stopped=True)
+    short = SimpleNamespace(seen=seen, measurement=SimpleNamespace(seconds=SimpleNamespace(setup=4)))
+    script = SimpleNamespace(training=SimpleNamespace(steps=1000, epoch_start_seconds=0.03))
+    whole = SimpleNamespace(seconds=SimpleNamespace(eval=5, finish=1), script=script)
+    assert predict(short, whole) == approx((4 + steps_seconds + 6, steps_seconds))
