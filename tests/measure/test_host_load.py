@@ -41,6 +41,14 @@ def test_nor_does_that_of_a_worker_that_nobody_waits_for(host, others):
     assert load.other_cores() == approx(others, abs=1e-9)
 
 
+def test_other_programs_are_still_seen_after_such_a_worker_has_ended(host):
+    load = HostLoad()
+    for clock, busy, running in [(1, 51, 1), (2, 51, 0), (3, 52, 0), (4, 53, 0), (5, 54, 0)]:
+        vars(host).update(clock=clock, busy=busy, running=running)
+        load.update()
+    assert load.other_cores() == approx(3 / 4)
+
+
 @pytest.mark.slow
 def test_a_running_grandchilds_time_is_our_own():
     work = "import time\nwhile time.process_time() < 0.5: pass\nprint(flush=True)\ninput()"

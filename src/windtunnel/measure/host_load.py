@@ -26,26 +26,25 @@ class _Count(NamedTuple):
 
 class HostLoad:
     def __init__(self) -> None:
-        self._first = self._fullest = _count()
-        self._next_at = self._first.at + _COUNT_SECONDS
+        self._last = _count()
+        self._began, self._seconds, self._others_seconds = self._last.at, 0.0, 0.0
 
     def update(self) -> None:
         """Call this often while the launch runs."""
-        if time.monotonic() >= self._next_at:
-            count = _count()
-            self._next_at = count.at + max(_COUNT_SECONDS, _COUNT_SHARE_OF_RUN * (count.at - self._first.at))
-            if count.own_seconds >= self._fullest.own_seconds:  # otherwise a process has ended and its time is lost
-                self._fullest = count
+        if time.monotonic() - self._last.at >= max(_COUNT_SECONDS, _COUNT_SHARE_OF_RUN * (self._last.at - self._began)):
+            self._add_period()
 
     def other_cores(self) -> float:
-        """Return the mean so far. A count can only miss some of our own time, so the lower of two is the better."""
-        first = self._first
-        return min(
-            ((count.busy_seconds - first.busy_seconds) - (count.own_seconds - first.own_seconds))
-            / (count.at - first.at)
-            for count in (self._fullest, _count())
-            if count is not first
-        )
+        """Return the mean so far."""
+        self._add_period()
+        return self._others_seconds / self._seconds if self._seconds else 0.0
+
+    def _add_period(self) -> None:
+        before, self._last = self._last, _count()
+        own = self._last.own_seconds - before.own_seconds
+        if own >= 0:  # otherwise a process has ended without being waited for, and this period is unknown
+            self._seconds += self._last.at - before.at
+            self._others_seconds += self._last.busy_seconds - before.busy_seconds - own
 
 
 def _count() -> _Count:
