@@ -36,7 +36,8 @@ def test_the_trials_own_cpu_time_does_not_make_the_host_busy(host):
 def test_nor_does_that_of_a_worker_that_nobody_waits_for(host, others):
     load = HostLoad()
     for second in range(1, 11):
-        vars(host).update(clock=second, busy=50 + (0.7 + others) * second, running=0.7 * second if second < 9 else 0)
+        worked = 0.7 * min(second, 8.5)  # it then ends, and no process has that time
+        vars(host).update(clock=second, busy=50 + worked + others * second, running=worked if second < 9 else 0)
         load.update()
     assert load.other_cores() == approx(others, abs=1e-9)
 

@@ -21,26 +21,13 @@ import torch
 from torch.utils.data import get_worker_info
 
 from windtunnel.workloads.script.injected import probe
-from windtunnel.workloads.script.injected.epoch_start import EpochStart
-from windtunnel.workloads.script.injected.loss_curve import LossCurves
 from windtunnel.workloads.script.injected.outside_dynamo import never_compiled
 from windtunnel.workloads.script.injected.profiler import StepTracer
 from windtunnel.workloads.script.injected.protocol import Instructions, Observation, RunFolder, SwitchResult
-from windtunnel.workloads.script.injected.timeline import (
-    Interval,
-    Timeline,
-    evaluation_is_a_pause,
-    steady_and_pauses,
-    steady_timing,
-)
+from windtunnel.workloads.script.injected.steps import Steps
+from windtunnel.workloads.script.injected.timeline import evaluation_is_a_pause, steady_and_pauses, steady_timing
 from windtunnel.workloads.script.injected.uncounted import UncountedWork
 
-# After the first steps, quick ones share a mark, which bounds the cost of marking. The marks of a long run move further
-# apart, which bounds their memory.
-_SINGLY_MARKED_STEPS, _MARK_SECONDS, _MARK_SHARE_OF_RUN = 32, 0.05, 1e-4
-_MOST_MARKS = 100_000  # after these, an evaluation no longer gets a mark of its own
-# Workers refill their queue as it is read. If they are a quarter too slow, a full one lasts for four times its length.
-_HEAD_START_QUEUES = 4
 _GPU_PATIENCE = 5.0  # seconds that the last observation waits for the GPU to finish
 # Beside `backward`, calls of `torch.autograd.grad` are parts of a step, such as a gradient penalty, unless this many
 # come in a row.
@@ -50,31 +37,6 @@ _INJECTED = os.path.dirname(__file__) + os.sep  # noqa: PTH120
 _graph_task, _dispatch_modes = torch._C._current_graph_task_id, torch._C._len_torch_dispatch_stack
 
 
-class _Steps:
-    """What has been seen of one process's steps."""
-
-    def __init__(self) -> None:
-        self.count = self.optimizer_steps = 0
-        self.timeline, self.losses = Timeline(), LossCurves()
-        self.device = torch.device("cpu")
-        self.device_name: str | None = None
-        self.rank = 0
-        self.thread = threading.get_ident()
-        self.batches_by_workers: dict[int, int] = {}
-        self.batches_since_setup = 0
-        self.longest_wait = 0.0  # for one batch from workers
-        self.operators: dict[str, int] = {}
-        self.first_at = self.last_at = 0.0  # these and the other times are `time.perf_counter()`
-        self.next_mark_at = self.next_snapshot_at = self.next_probe_check_at = 0.0
-        self.routine_until = 0.0  # before this, a call of `backward` needs no mark, snapshot or check
-        # The interval since the last mark:
-        self.marked_at, self.marked_count, self.marked_blocks = 0.0, 0, 0
-        self.loader_wait = self.loader_wait_at_last_step = 0.0
-        self.batches = self.workers = 0
-        self.epoch_start = EpochStart()
-        self.evaluated = self.captured = self.prefetched = False
-
-
 class Observer:
     def __init__(self, instructions: Instructions, folder: RunFolder, launched_at: float) -> None:
         self.describe_seeding: Callable[[], str | None] = lambda: None
@@ -82,8 +44,8 @@ class Observer:
         self._instructions, self._folder = instructions, folder
         self._is_probe = instructions.is_probe
         self._launched_at = time.perf_counter() - (time.time() - launched_at)
-        self._steps = _Steps()
-        self._discarded: list[_Steps] = []
+        self._steps = Steps()
+        self._discarded: list[Steps] = []
         self._lock = threading.RLock()
         self._problems: list[str] = []
         self._observing, self._finished, self._forked = True, False, False
@@ -115,7 +77,7 @@ class Observer:
     def after_fork(self) -> None:
         # The parent's record stays alive, because freeing its CUDA events and pinned memory would crash a child.
         self._discarded.append(self._steps)
-        self._steps, self._lock, self._tracer = _Steps(), threading.RLock(), None
+        self._steps, self._lock, self._tracer = Steps(), threading.RLock(), None
         self._finished, self._forked = False, True
         self._watch_for_end_of_probe()
 
@@ -147,8 +109,7 @@ class Observer:
                     self._tracer.finish()
                 elif patience and self._steps.count > self._steps.marked_count and self._steps.device.type != "cuda":
                     # What followed the last step, such as a final evaluation, is no part of its interval.
-                    self._steps.loader_wait, self._steps.evaluated = self._steps.loader_wait_at_last_step, False
-                    self._steps.epoch_start.clear()
+                    self._steps.forget_time_since_last_step()
                     self._mark(self._steps.last_at)
                 self._steps.timeline.read_finished(patience)
             self._write(complete=True, stopped=stopped)
@@ -205,20 +166,7 @@ class Observer:
     @never_compiled
     def loader_returned(self, seconds: float, loader: Any) -> None:
         """`loader` is a DataLoader that has started an epoch, or its iterator that has given a batch."""
-        steps, workers = self._steps, getattr(loader, "_num_workers", None)
-        if threading.get_ident() == steps.thread:  # a thread that prefetches does not hold up the step
-            steps.loader_wait += seconds
-            if steps.evaluated:
-                steps.epoch_start.add(seconds, loader)
-        if workers is not None:
-            steps.batches_by_workers[workers] = steps.batches_by_workers.get(workers, 0) + 1
-            steps.batches_since_setup += 1
-        if workers:
-            steps.batches, steps.workers = steps.batches + 1, workers
-            if seconds > steps.longest_wait:
-                steps.longest_wait = seconds
-            if steps.batches_since_setup <= _HEAD_START_QUEUES * workers * getattr(loader, "_prefetch_factor", 0):
-                steps.prefetched = True
+        self._steps.add_loader_call(seconds, loader)
 
     @never_compiled
     def mode_set(self, _module: Any = None, training: Any = True, *_: Any) -> None:
@@ -261,7 +209,7 @@ class Observer:
             return self._grads_since_backward > _MOST_GRADS_IN_A_STEP
         if self._grads_since_backward is None and 0 < self._steps.count <= _MOST_GRADS_IN_A_STEP:
             self._discarded.append(self._steps)  # those calls of `grad` were parts of this step
-            self._steps = _Steps()
+            self._steps = Steps()
         self._grads_since_backward = 0
         return True
 
@@ -282,7 +230,7 @@ class Observer:
             self._first_step(now)
             if self._is_probe and loss is not None:
                 steps.operators = probe.operators_behind(loss)
-        if now >= steps.next_mark_at or (steps.evaluated and len(steps.timeline.intervals) < _MOST_MARKS):
+        if steps.needs_mark(now):
             self._mark(now)
         if now >= steps.next_snapshot_at:  # in case the process is killed
             steps.next_snapshot_at = now + max(2.0, now - steps.first_at)
@@ -319,42 +267,14 @@ class Observer:
             self._report("A loss could not be read", error)
 
     def _mark_before_evaluation(self) -> None:
-        """Keep quick steps that have no mark yet apart from the evaluation. A whole short epoch may have none."""
-        steps = self._steps
-        unmarked = steps.count - steps.marked_count
         can_mark = self._observing and self._tracer is None and self._capturing is None and not self._finished
-        if not (unmarked and can_mark and threading.get_ident() == steps.thread):
-            return
-        # A GPU's mark is of this moment, so it would also time what has followed the last step, such as a checkpoint.
-        is_late = time.perf_counter() - steps.last_at > 2 * (steps.last_at - steps.marked_at) / unmarked
-        if len(steps.timeline.intervals) < _MOST_MARKS and not (is_late and steps.device.type == "cuda"):
-            steps.loader_wait = steps.loader_wait_at_last_step
-            self._mark(steps.last_at)
+        if can_mark and self._steps.needs_mark_before_evaluation():
+            self._steps.forget_time_since_last_step()
+            self._mark(self._steps.last_at)
 
     def _mark(self, now: float) -> None:
-        steps = self._steps
-        prepared = steps.captured or steps.marked_blocks != UncountedWork.blocks
-        interval = Interval(
-            steps=steps.count - steps.marked_count,
-            seconds=now - steps.marked_at,
-            loader_wait=steps.loader_wait,
-            evaluated=steps.evaluated,
-            prepared=prepared,
-            prefetched=steps.prefetched,
-            batches=steps.batches,
-            workers=steps.workers,
-            epoch_start=steps.epoch_start.seconds,
-        )
         with self._lock:
-            steps.timeline.mark(interval, steps.device)
-        steps.marked_at, steps.marked_count, steps.marked_blocks = now, steps.count, UncountedWork.blocks
-        steps.loader_wait, steps.batches, steps.workers = 0.0, 0, 0
-        steps.epoch_start.clear()
-        steps.evaluated = steps.captured = steps.prefetched = False
-        if prepared or steps.count == 1:
-            steps.batches_since_setup = 0
-        if steps.count >= _SINGLY_MARKED_STEPS:
-            steps.next_mark_at = now + max(_MARK_SECONDS, _MARK_SHARE_OF_RUN * (now - steps.first_at))
+            self._steps.mark(now)
 
     # Probes
 
