@@ -4,7 +4,8 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from windtunnel.launch.start import importing
 from windtunnel.system.environment import die_with_parent
@@ -21,8 +22,28 @@ with importing():
 TRACED_STEPS = 3
 
 
-def set_up(name: str, config: Config) -> Iterator[None]:
-    """Return the contender's steps, warmed up. It imports only what it needs, as its set-up is timed."""
+class Turns:
+    """Times a contender's steps in turns, between which its loader's workers fill their queue."""
+
+    def __init__(self, start: Callable[[], Iterator[None]], workers: int = 0) -> None:
+        self._start, self._workers = start, workers
+        self.steps = start()
+        self._step_seconds = seconds_per_step(self.steps, 1)
+
+    def take(self, seconds: float) -> float:
+        """Return the seconds of a step, over about this long."""
+        count = max(3, round(seconds / self._step_seconds))
+        if self._workers:
+            # A new epoch discards the queue. Training on it would not do, as workers that nearly keep up refill it.
+            self.steps = self._start()
+            seconds_per_step(self.steps, self._workers)
+            count += -count % self._workers  # if they can't keep up, only one step in that many waits for them
+        self._step_seconds = seconds_per_step(self.steps, count)
+        return self._step_seconds
+
+
+def set_up(name: str, config: Config) -> Turns:
+    """Return the contender, warmed up. It imports only what it needs, as its set-up is timed."""
     dataset = prepare(config.data.source, Project.here())
     if name.startswith("Windtunnel"):
         from windtunnel.launch.ranks import Ranks
@@ -36,7 +57,8 @@ def set_up(name: str, config: Config) -> Iterator[None]:
         job = Job(task="train", config=config, seed=0, dataset=dataset.folder, model=config.model, backend=None)
         trainer = Trainer(job, Ranks(torch.device(config.launch.device, 0)))
         trainer.warm_up()
-        return endless_steps(trainer, trainer.feed)
+        workers = 0 if config.train.data_on_device else config.train.num_workers
+        return Turns(partial(endless_steps, trainer, trainer.feed), workers)
 
     from peers import StockCeiling, TutorialLoop
 
@@ -47,8 +69,9 @@ def set_up(name: str, config: Config) -> Iterator[None]:
     model = build_model(config.model, classes, side).cuda()
     if name == "tutorial loop":
         images, labels = dataset.split("train")
-        return TutorialLoop(model, np.array(images), labels, config.effective_batch, side).steps()
-    return StockCeiling(model, config.effective_batch, side, classes).steps()
+        loop = TutorialLoop(model, np.array(images), labels, config.effective_batch, side)
+        return Turns(loop.steps, loop.loader.num_workers)
+    return Turns(StockCeiling(model, config.effective_batch, side, classes).steps)
 
 
 def seconds_per_step(steps: Iterator[None], count: int) -> float:
@@ -77,18 +100,16 @@ def main(name: str, config: Config) -> None:
     die_with_parent()
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what a library prints goes to the log
-    steps = set_up(name, config)
-    step_seconds = seconds_per_step(steps, 1)
+    turns = set_up(name, config)
     torch.cuda.empty_cache()  # a graph keeps all that its step needs
-    next(steps)
+    next(turns.steps)
     print(json.dumps(torch.cuda.memory_reserved() / 2**20), file=answers)
     for line in sys.stdin:
         request, amount = json.loads(line)
         if request == "time":
-            step_seconds = seconds_per_step(steps, max(3, round(amount / step_seconds)))
-            print(json.dumps(config.effective_batch / step_seconds), file=answers)
+            print(json.dumps(config.effective_batch / turns.take(amount)), file=answers)
         else:
-            print(json.dumps(longest_kernels(steps, amount)), file=answers)
+            print(json.dumps(longest_kernels(turns.steps, amount)), file=answers)
 
 
 if __name__ == "__main__":
