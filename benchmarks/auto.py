@@ -74,8 +74,9 @@ def compare(plan: Plan, minutes: list[float]) -> tuple[list[Choice], Timings]:
         choices = [choice_for(round(60 * length / timings[usual].step_seconds)) for length in minutes]
         timed = {frozenset(attempt.on) for choice in choices for attempt in choice.attempts if attempt.timing}
         lengths = [choice.steps for choice in choices]
+        set_by_user = usual.difference(variant.measured)
         for count in range(len(variant.measured) + 1):
-            for on in map(frozenset, combinations(variant.measured, count)):
+            for on in map(set_by_user.union, combinations(variant.measured, count)):
                 if on not in timings and (on in timed or could_be_best(on, timings, lengths)):
                     measure(on)
     return choices, timings
