@@ -16,6 +16,7 @@ from timing import at_least, images_per_second, need_gpu, plan_of, spread, train
 from windtunnel.cli.console import plain_errors
 from windtunnel.pipeline import stages
 from windtunnel.study.planning.plan import Plan
+from windtunnel.system.errors import WindtunnelError
 from windtunnel.system.project import Project
 
 TARGET = 0.98
@@ -41,7 +42,10 @@ def main() -> None:
         return
     ratios = []
     for _ in range(options.rounds):
-        bare = float(subprocess.check_output([sys.executable, *sys.argv, "--bare"]))
+        done = subprocess.run([sys.executable, *sys.argv, "--bare"], stdout=subprocess.PIPE)
+        if done.returncode:
+            raise WindtunnelError("The bare steps failed. Mend the cause that they gave above, and run again.")
+        bare = float(done.stdout)
         (trial,) = stages.train(plan, Project.here(), fresh=True)
         stages.require_success([trial])
         assert trial.images_per_second is not None

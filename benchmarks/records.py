@@ -23,11 +23,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from timing import at_least, empty_caches, need_gpu, plan_of, restart, spread, train_epochs, trainer_of
+from timing import at_least, empty_caches, need_gpu, plan_of, restart, share_data, spread, train_epochs, trainer_of
 
 from windtunnel.cli.console import plain_errors
+from windtunnel.config.load import load_params
 from windtunnel.config.resolved import Config
 from windtunnel.study.planning.plan import Plan
+from windtunnel.system.errors import WindtunnelError
 from windtunnel.system.project import Project
 from windtunnel.workloads.classifier.data.catalog import prepare
 from windtunnel.workloads.classifier.data.stored import Dataset
@@ -68,14 +70,21 @@ def warmed_up(plan: Plan) -> Trainer:
 
 
 def cold_seconds(settings: Sequence[str], home: Path) -> float:
-    """In a new project, with the planning and the report."""
+    """In a new project that has only the data of this one, with the planning and the report."""
 
     def command(name: str, given: Iterable[str], *flags: str) -> None:
         words = [sys.executable, "-m", "windtunnel", name, *flags]
         words += [word for setting in given for word in ("-S", setting)]
-        subprocess.run(words, cwd=home, env=os.environ | empty_caches(home), stdout=sys.stderr, check=True)
+        if subprocess.run(words, cwd=home, env=os.environ | empty_caches(home), stdout=sys.stderr).returncode:
+            raise WindtunnelError(
+                f"There is no cold time, as `windtunnel {name}` failed in a new project. Mend the cause that it "
+                "gave above, and run again. That project has your -S settings and data.path, but no params.yaml."
+            )
 
-    home.mkdir()
+    project = Project.here()
+    if path := load_params(project, settings).data.path:
+        settings = [*settings, f"data.path={json.dumps(str(project.find(path)), ensure_ascii=False)}"]
+    share_data(project, Project(home, home))
     command("data", (setting for setting in settings if setting.startswith("data.")))
     command("clean", (), "--caches")  # on a GPU, that has looked up the default model
     began = time.perf_counter()
@@ -112,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipe", choices=FIRST_SEEDS)
     parser.add_argument("--peer", type=Path, help="its script; without it, only the recipe runs")
-    parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help="absolute paths")
+    parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--runs", type=at_least(2), default=50, help="of the recipe, each with a new seed")
     parser.add_argument("--peer-runs", type=at_least(2), default=10, help="each after one of the recipe's first")
     parser.add_argument("--first-seed", type=at_least(0), help="by default, one that had no part in the tuning")

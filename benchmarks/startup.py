@@ -24,7 +24,7 @@ RELEASED = {"sprint94": "0.797 s and 94.03%", "sprint96": "11.995 s and 96.11%"}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help="absolute paths")
+    parser.add_argument("-S", dest="overrides", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--trials", type=at_least(1), default=3, help="of `tuned`")
     parser.add_argument("--runs", type=at_least(2), nargs=2, default=(30, 3), help="of sprint94, and of sprint96")
     options = parser.parse_args()

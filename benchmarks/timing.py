@@ -70,6 +70,13 @@ def empty_caches(folder: Path) -> dict[str, str]:
     return {name: str(folder / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
 
 
+def share_data(project: Project, new: Project) -> None:
+    """Link a new project's stored data to this one's, so that nothing is downloaded or imported twice."""
+    (project.state / "data").mkdir(parents=True, exist_ok=True)
+    new.state.mkdir(parents=True)
+    (new.state / "data").symlink_to(project.state / "data")
+
+
 def chosen(plan: Plan) -> Plan:
     """With the switches that `auto` chooses by measurement, which it does now unless it has before."""
     project = Project.here()
