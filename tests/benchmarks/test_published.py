@@ -262,3 +262,14 @@ def test_a_variant_that_is_run_again_on_a_new_machine_brings_its_partners(bench)
 def test_a_wrong_choice_is_refused_before_anything_runs(bench, words, why):
     with pytest.raises(BadInput, match=why):
         bench.run(*words)
+
+
+@pytest.mark.parametrize(("images", "tested"), [(19 * 256, False), (19 * 256 + 1, True)])
+def test_a_kept_rate_needs_as_many_batches_as_a_new_one(parts, tmp_path, images, tested):
+    file = parts.kept.kept_file(tmp_path, "watkins-resnet50-cifar10", "brief")
+    file.parent.mkdir()
+    text = (ROOT / "tests" / "benchmarks" / "short_run.json").read_text()
+    file.write_text(text.replace('"train_samples":[2940]', f'"train_samples":[{images}]'))
+    page, charts = parts.page.page(tmp_path)
+    assert ("2.60×" in page, "1.62×" in page, bool(charts)) == (tested,) * 3
+    assert "share of the synthetic ceiling 1.03×" in page  # profiles repeat their steps
