@@ -54,6 +54,11 @@ _FULL_SCALE_ROWS = (
     ("nokhwal-vit-cifar10", _ON.format(15), "ViT, on", "97.0%", "2.0 h"),
     ("nokhwal-vit-cifar10", "tuned", "ViT, `tuned`", "97.1%", "4.2 h"),
 )
+# These claims lean on the one before them in their study's file. Editing them there would void their kept findings.
+STANDING_ALONE = {
+    "For VGG16-BN it takes 60% longer.": "Without pinned memory, training VGG16-BN takes 60% longer.",
+    "They leave the accuracy as it is.": "The three switches leave the accuracy as it is.",
+}
 _COUNTED = {
     "holds": ("holds", "hold"),
     "does not hold here": ("does not hold here", "do not hold here"),
@@ -172,7 +177,7 @@ def _claim_row(verdict: Verdict, tested: Tested) -> list[str]:
     run = [kept.scale, n.counted(tested.rounds, "round"), f"{images} images", *(mark for mark in marks if marks[mark])]
     return [
         f"`{verdict.study}`",
-        claim.text,
+        STANDING_ALONE.get(claim.text, claim.text),
         claim.published,
         claims.measured(finding),
         f"*{finding.outcome}*",

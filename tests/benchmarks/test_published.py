@@ -273,3 +273,11 @@ def test_a_kept_rate_needs_as_many_batches_as_a_new_one(parts, tmp_path, images,
     page, charts = parts.page.page(tmp_path)
     assert ("2.60×" in page, "1.62×" in page, bool(charts)) == (tested,) * 3
     assert "share of the synthetic ceiling 1.03×" in page  # profiles repeat their steps
+
+
+def test_no_claim_on_the_page_refers_to_a_row_that_may_be_missing(parts):
+    texts = {claim.text for study in parts.catalog.published().values() for claim in study.claims}
+    assert texts >= parts.page.STANDING_ALONE.keys()
+    page, _ = parts.page.page(ROOT / "docs")
+    assert "| Without pinned memory, training VGG16-BN takes 60% longer. |" in page
+    assert not any(text in page for text in parts.page.STANDING_ALONE)
