@@ -21,6 +21,7 @@ from replication.work import Progress, Round, Work
 from windtunnel.config.load import load_params
 from windtunnel.config.machine import Machine
 from windtunnel.pipeline import stages
+from windtunnel.pipeline.announce import announce
 from windtunnel.pipeline.out_folder import check_for_results, publish
 from windtunnel.pipeline.progress import ProgressView
 from windtunnel.pipeline.tracking import open_tracker
@@ -104,6 +105,7 @@ def measure(
     check_for_results(job.out)
     earlier = job.earlier()
     plan = _plan(job, earlier, machine, project)
+    announce(plan)
     stages.download(stages.downloads_of(_with_only(plan, [entry.name for entry in job.work.selected])), project)
     workload, sitting = load_workload(plan.workload), new_sitting()
     with lock_project(project) as reservation, open_tracker(project, plan.params) as tracker:

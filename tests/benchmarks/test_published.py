@@ -1,5 +1,6 @@
 """benchmarks/published.py: what it measures, and the page that it writes."""
 
+import logging
 import shutil
 import sys
 from importlib import import_module
@@ -92,6 +93,12 @@ def bench(parts, planning_project, tmp_path, monkeypatch):
     monkeypatch.setattr(ClassifierWorkload, "run", lambda _, request: bench.train(request))
     monkeypatch.setattr(ClassifierWorkload, "profile", lambda _, request: bench.profile(request))
     return bench
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("windtunnel"), "propagate", True)
+    return caplog
 
 
 def test_the_page_is_what_the_committed_data_generates(parts):
@@ -281,3 +288,8 @@ def test_no_claim_on_the_page_refers_to_a_row_that_may_be_missing(parts):
     page, _ = parts.page.page(ROOT / "docs")
     assert "| Without pinned memory, training VGG16-BN takes 60% longer. |" in page
     assert not any(text in page for text in parts.page.STANDING_ALONE)
+
+
+def test_a_setting_that_the_study_overrides_is_pointed_out(bench, said):
+    bench.run(RESNET, "-Srepeats=1", "-Smodel.name=tiny")
+    assert f"You set model.name=tiny, but the study {RESNET} overrides it" in said.text
