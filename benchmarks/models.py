@@ -4,43 +4,51 @@
     python benchmarks/models.py swin_t:64 timm/regnety_016 resnet18:512:32 --also train.compile=true
 
 A model is NAME, NAME:BATCH or NAME:BATCH:PIXELS, by default with 128 images of 224 px. Its run is planned for 20 epochs
-of synthetic images in CIFAR-10's shape, which ours augments and enlarges. Each contender's process has empty caches.
+of synthetic images in CIFAR-10's shape, which ours augments and enlarges. Every contender starts from empty caches.
 
-First `auto` chooses each model's switches by measurement, as before a trial, with the machine to itself. A user's first
-run waits for that too, so our cold set-up is given with it and without. -S train.compile=false skips it.
+First `auto` chooses each model's switches by measurement, as before a trial, with the machine to itself. Our cold
+set-up is what a user's first trial waits for: that measuring, and then a set-up with the caches that it has filled.
+-S train.compile=false skips the measuring. It is remembered in .windtunnel/benchmarks; delete that to repeat it.
 
 Then several models are set up at once, and all the others are stopped while one is timed. Its contenders take turns,
 and each ratio is taken within a round. Sharing the machine can mislead autotuning, and lengthens every set-up but not
 `auto`'s measuring. So take exact figures with --at-once 1.
 
-With --out, repeating a command that was stopped measures only the models that the file lacks.
+With --out, repeating a command that was stopped measures only the models that the file lacks. A result in the file
+counts only for the same settings, contenders, options, training code and machine.
 """
 
 import argparse
 import json
+import os
+import shutil
 import statistics
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import psutil
-from timing import at_least, chosen, empty_caches, model_settings, need_gpu, plan_of, spread
+from timing import at_least, chosen, empty_caches, model_settings, need_gpu, plan_of, share_data, spread
 
 from windtunnel.cli.console import plain_errors
 from windtunnel.config.resolved import Config
 from windtunnel.measure.probe import probe
+from windtunnel.study.planning.plan import Plan
 from windtunnel.system.environment import bytecode_environment, child_environment
-from windtunnel.system.errors import WindtunnelError
+from windtunnel.system.errors import BadInput, WindtunnelError
+from windtunnel.system.hashing import hash_json
 from windtunnel.system.project import Project
+from windtunnel.workloads.classifier import kernel_cache
 from windtunnel.workloads.classifier.data.catalog import prepare
 
 # The slowest to set up come first.
@@ -57,6 +65,7 @@ LEAST_RATE, MEAN_RATE, MEAN_SETUP = 1.0, 1.15, 0.5  # the targets, as ratios to 
 class Result:
     model: str
     contender: str
+    key: str = ""  # of all that decides the figures of this model's contenders
     switches: str = ""  # those of SHOWN_SWITCHES that were on
     rates: list[float] = field(default_factory=list)  # images a second, in each round
     gpu_mib: float = 0.0  # that PyTorch keeps reserved, ours with its data
@@ -67,20 +76,45 @@ class Result:
     error: str | None = None
 
 
-Entries = list[tuple[Result, Config]]  # one model's contenders, before they have run
+class Entry(NamedTuple):
+    """A contender, before it has run."""
+
+    result: Result
+    config: Config
+    measured_in: Project | None = None  # has the caches that `auto`'s measuring filled
+
+    def caches(self, empty: Path) -> dict[str, str]:
+        """Return the variables for its caches, which hold what a first trial finds in them."""
+        found, train, project = empty_caches(empty), self.config.train, self.measured_in
+        if project is None:
+            return found
+        found |= cuda_cache(project)
+        if train.compile_cache == "warm":
+            compiled = project.state / "cache" / "compiled"
+            found |= {
+                "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor"),
+                "TRITON_CACHE_DIR": str(compiled / "triton"),
+            }
+        elif train.has_own_kernels:
+            kernel_cache.remove_torch_compiles(project)
+            found["TRITON_CACHE_DIR"] = str(kernel_cache.folder(project))
+        return found
+
+
+Entries = list[Entry]  # of one model
 
 
 class Contender:
     """A process of contender.py."""
 
-    def __init__(self, result: Result, config: Config, caches: Path) -> None:
-        self.result, self._log = result, caches / "log.txt"
-        own = empty_caches(caches) | bytecode_environment(Project.here())
+    def __init__(self, entry: Entry, caches: Path) -> None:
+        self.result, self._log = replace(entry.result, rates=[]), caches / "log.txt"
+        own = entry.caches(caches) | bytecode_environment(Project.here())
         program = Path(__file__).with_name("contender.py")
         self._began, self.stopped_seconds = time.monotonic(), 0.0
         with self._log.open("w") as log:
             self.process = psutil.Popen(
-                [sys.executable, program, result.contender, config.model_dump_json()],
+                [sys.executable, program, self.result.contender, entry.config.model_dump_json()],
                 env=child_environment() | own | {"OMP_NUM_THREADS": "2", "PYTHONSAFEPATH": ""},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -118,12 +152,12 @@ class Contenders:
         self._lock, self.closed = threading.Lock(), False
 
     @contextmanager
-    def started(self, result: Result, config: Config) -> Iterator[Contender]:
+    def started(self, entry: Entry) -> Iterator[Contender]:
         with TemporaryDirectory(ignore_cleanup_errors=True) as caches:
             with self._lock:
                 if self.closed:
                     raise KeyboardInterrupt
-                self._running.append(contender := Contender(result, config, Path(caches)))
+                self._running.append(contender := Contender(entry, Path(caches)))
             try:
                 yield contender
             finally:
@@ -156,27 +190,67 @@ def _send(processes: list[psutil.Process], action: str) -> None:
             getattr(process, action)()
 
 
-def entries_of(model: str, options: argparse.Namespace) -> Entries:
+def plans_of(model: str, options: argparse.Namespace) -> dict[str, Plan]:
+    """Plan each of our contenders."""
+    extras = {OURS: ""} | {f"{OURS}, {extra}": extra for extra in options.also}
+    usual = [*model_settings(model), "train.epochs=20", *options.overrides]
+    return {name: plan_of([*usual, *extra.split()]) for name, extra in extras.items()}
+
+
+def _identity(plan: Plan) -> list[object]:
+    (variant,) = plan.variants
+    machine = plan.machine.model_dump(mode="json")
+    return [variant.config.key_fields(), variant.measured, variant.code_digest, plan.copies, machine]
+
+
+def key_of(model: str, plans: dict[str, Plan], options: argparse.Namespace) -> str:
+    """A model's contenders share one key, because their ratios are taken within a round."""
+    how = {name: value for name, value in vars(options).items() if name not in ("models", "out", "overrides")}
+    return hash_json([model, {name: _identity(plan) for name, plan in plans.items()}, how])[:20]
+
+
+def cuda_cache(project: Project) -> dict[str, str]:
+    return {"CUDA_CACHE_PATH": str(project.state / "cache" / "cuda")}
+
+
+def chosen_from_cold(plan: Plan, name: str) -> tuple[Plan, Project]:
+    """Let `auto` measure in a state of its own, where no other model or earlier run has compiled anything."""
+    here = Project.here()
+    project = Project(here.folder, here.state / "benchmarks" / hash_json([name, _identity(plan)])[:20])
+    if not (finished := project.home / "finished").exists():
+        shutil.rmtree(project.home, ignore_errors=True)  # a launch that was stopped has filled caches in no one's time
+        share_data(here, project)
+        (project.state / "cache").mkdir()
+        if (bytecode := here.state / "cache" / "bytecode").exists():  # which the peers have too
+            (project.state / "cache" / "bytecode").symlink_to(bytecode)
+    with patch.dict(os.environ, cuda_cache(project)):
+        plan = chosen(plan, project)
+    if plan.variants[0].choice:
+        finished.touch()
+    return plan, project
+
+
+def entries_of(model: str, plans: dict[str, Plan], options: argparse.Namespace) -> Entries:
     """The peers take the model, the batch size and the resolution from our config."""
-    entries = []
-    for name, extra in ({OURS: ""} | {f"{OURS}, {extra}": extra for extra in options.also}).items():
-        settings = [*model_settings(model), "train.epochs=20", *options.overrides, *extra.split()]
-        (variant,) = chosen(plan_of(settings)).variants
-        config, result = variant.config_as(Config), Result(model, name)
+    entries, key = [], key_of(model, plans, options)
+    for name, plan in plans.items():
+        plan, project = chosen_from_cold(plan, f"{model}, {name}") if plan.variants[0].measured else (plan, None)
+        (variant,) = plan.variants
+        config, result = variant.config_as(Config), Result(model, name, key)
         info = prepare(config.data.source, Project.here()).info
-        result.switches = " ".join(key for key in SHOWN_SWITCHES if getattr(config.train, key)) or "none"
+        result.switches = " ".join(switch for switch in SHOWN_SWITCHES if getattr(config.train, switch)) or "none"
         if config.train.data_on_device:
             result.data_mib = (info.train + info.test) * info.size**2 * 3 / 2**20
         if variant.choice:
             result.measuring_seconds = variant.choice.seconds
-        entries.append((result, config))
+        entries.append(Entry(result, config, project if variant.choice else None))
     peers = {CEILING: not options.no_ceiling, TUTORIAL: options.tutorial}
-    return entries + [(Result(model, peer), entries[0][1]) for peer, is_wanted in peers.items() if is_wanted]
+    return entries + [Entry(Result(model, peer, key), entries[0].config) for peer, wanted in peers.items() if wanted]
 
 
 def measure(entries: Entries, everyone: Contenders, options: argparse.Namespace) -> list[Result]:
     with ExitStack() as stack:
-        contenders = [stack.enter_context(everyone.started(replace(one, rates=[]), config)) for one, config in entries]
+        contenders = [stack.enter_context(everyone.started(entry)) for entry in entries]
         with ThreadPoolExecutor(len(contenders)) as pool:
             list(pool.map(Contender.wait_until_ready, contenders))
         with everyone.alone(contenders):
@@ -210,7 +284,7 @@ def describe(result: Result, results: list[Result]) -> str:
         f"{result.setup_seconds:.1f} s of set-up"
     ]
     if result.measuring_seconds:
-        lines[0] += f", after {result.measuring_seconds:.1f} s of `auto`'s measuring"
+        lines[0] += f", after {result.measuring_seconds:.1f} s of `auto`'s measuring, which filled its caches"
     for name in (CEILING, TUTORIAL):
         if peer := peer_of(result, name, results):
             lines.append(f"    {spread(np.divide(result.rates, peer.rates).tolist(), '.3f')} x the {name}")
@@ -227,21 +301,26 @@ def print_targets(name: str, results: list[Result]) -> None:
     memory = {one.model: one.gpu_mib / (peer.gpu_mib + one.data_mib) for one, peer in pairs}
     slowest, largest = min(rates, key=rates.__getitem__), max(memory, key=memory.__getitem__)
     mean = statistics.geometric_mean
-    setup = mean(one.setup_seconds / peer.setup_seconds for one, peer in pairs)
-    whole = mean((one.measuring_seconds + one.setup_seconds) / peer.setup_seconds for one, peer in pairs)
+    setup = mean((one.measuring_seconds + one.setup_seconds) / peer.setup_seconds for one, peer in pairs)
     print(
         f"{name} over the {CEILING}, on {len(pairs)} models, with geometric means:",
         f"    lowest rate {rates[slowest]:.3f} ({slowest}); the target is at least {LEAST_RATE}",
         f"    mean rate {mean(rates.values()):.3f}; the target is at least {MEAN_RATE}",
         f"    most memory {memory[largest]:.3f} ({largest}), with our data added to theirs; the target is at most 1",
-        f"    mean cold set-up {whole:.2f}, or {setup:.2f} without the measuring; the target is at most {MEAN_SETUP}",
+        f"    mean cold set-up {setup:.2f}, with any measuring by `auto`; the target is at most {MEAN_SETUP}",
         sep="\n",
     )
 
 
-def read_finished(file: Path | None, models: list[str]) -> list[Result]:
-    lines = file.read_text().splitlines() if file and file.exists() else []
-    return [result for line in lines if (result := Result(**json.loads(line))).model in models]
+def read_finished(file: Path | None, keys: Collection[str]) -> list[Result]:
+    try:
+        lines = file.read_text().splitlines() if file and file.exists() else []
+        stored = [Result(**json.loads(line)) for line in lines if line.strip()]
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"--out: {file} has a line that is not a result. Remove it, or name another file.") from error
+    if others := [result for result in stored if result.key not in keys]:
+        print(f"Results in {file} that are of other models, settings, code or machines, and not used: {len(others)}.")
+    return [result for result in stored if result.key in keys]
 
 
 def main() -> None:
@@ -260,11 +339,13 @@ def main() -> None:
     need_gpu()
     machine = probe()
     print(f"{machine.gpus[0].name}, torch {machine.libraries['torch']}: median (range) of the rounds", flush=True)
-    everyone, results, writing = Contenders(), read_finished(options.out, options.models), threading.Lock()
+    plans = {model: plans_of(model, options) for model in options.models}
+    keys = {model: key_of(model, own, options) for model, own in plans.items()}
+    everyone, results, writing = Contenders(), read_finished(options.out, keys.values()), threading.Lock()
     for result in results:
         print(describe(result, results))
     finished = {result.model for result in results}
-    planned = [entries_of(model, options) for model in options.models if model not in finished]
+    planned = [entries_of(model, own, options) for model, own in plans.items() if model not in finished]
 
     def run(entries: Entries, may_wait: bool = True) -> Entries | None:
         """Return the entries if the GPU's memory ran out beside other models, so that they can run again alone."""

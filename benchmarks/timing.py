@@ -77,10 +77,9 @@ def share_data(project: Project, new: Project) -> None:
     (new.state / "data").symlink_to(project.state / "data")
 
 
-def chosen(plan: Plan) -> Plan:
-    """With the switches that `auto` chooses by measurement, which it does now unless it has before."""
-    project = Project.here()
-    with lock_project(project) as reservation:
+def chosen(plan: Plan, project: Project) -> Plan:
+    """With the switches that `auto` chooses by measurement, which it does now unless `project` remembers them."""
+    with lock_project(Project.here()) as reservation:
         return load_workload(plan.workload).choose(plan, project, reservation)
 
 

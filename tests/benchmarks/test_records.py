@@ -1,6 +1,7 @@
 """The new project in which benchmarks/records.py and startup.py take a cold time."""
 
 import subprocess
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -22,7 +23,7 @@ def cold(benchmark, tmp_path, monkeypatch):
         seen = []
 
         def run(words, cwd, **_):
-            given = [word for before, word in zip(words, words[1:], strict=False) if before == "-S"]
+            given = [word for before, word in pairwise(words) if before == "-S"]
             seen.append((Project(cwd, cwd), load_params(Project(cwd, cwd), given)))
             return subprocess.CompletedProcess(words, status)
 
