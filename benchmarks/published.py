@@ -5,9 +5,10 @@
     python benchmarks/published.py page
 
 `run` takes the studies with the fewest seconds per claim first, or those that you name in your order. It skips one
-whose results are kept, and saves after every round. The same command carries on, also on another machine with the same
-GPU and a copy of --out. At brief scale it trains only what the claims need: three rounds, and up to five while a claim
-is unresolved. Without --folder, made-up JPEGs replace an ImageNet-style folder, and are kept as timing only.
+whose results are kept for this GPU and PyTorch, and saves after every round. The same command carries on, also on
+another machine with the same GPU and a copy of --out. At brief scale it trains only what the claims need: three rounds,
+and up to five while a claim is unresolved. Without --folder, made-up JPEGs replace an ImageNet-style folder, and are
+kept as timing only. Neither `run` nor `keep` replaces kept results with a run that tests less.
 """
 
 import argparse
@@ -19,7 +20,8 @@ from pathlib import Path
 from made_up import write_jpegs
 from replication.catalog import MADE_UP, published, reads_folder, sized_for_made_up
 from replication.costs import Costs
-from replication.kept import keep, read_kept
+from replication.keeping import keep
+from replication.kept import read_kept
 from replication.measuring import Job, TimeLimit, measure
 from replication.page import write_page
 from replication.work import Round, Work
@@ -40,6 +42,11 @@ log = logging.getLogger("windtunnel.published")
 
 def run(options: argparse.Namespace) -> None:
     limit, project, machine = TimeLimit(60 * options.minutes), Project.here(), probe()
+    if not (machine.gpus or options.dry):
+        raise BadInput(
+            "The published studies need an NVIDIA GPU. Run this where `windtunnel doctor` lists one, or add --dry to "
+            "list what is left to measure."
+        )
     kept = {one.study: one for one in read_kept(options.docs) if one.scale == options.scale}
     costs = Costs(read_kept(DOCS))
     jobs = [_job(given, options, machine, project) for given in options.studies or published()]
@@ -53,13 +60,13 @@ def run(options: argparse.Namespace) -> None:
     failed = []
     for job, rounds in pending:
         if not rounds and job.earlier() and not job.is_covered_by(kept.get(job.work.study.name)):
-            keep(job.out, options.docs)
+            job.keep(options.docs)
         if not rounds or limit.left <= 0 or limit.left < (_seconds(job, rounds[:1], costs) or 0) <= limit.seconds:
             continue
         if reads_folder(job.work.study) and not options.folder:
             write_jpegs(options.out / MADE_UP)
         try:
-            measure(job, machine, project, costs, limit, options.docs, report=not options.no_report)
+            measure(job, project, costs, limit, options.docs, report=not options.no_report)
         except WindtunnelError as error:
             log.error("%s", error)
             failed.append(job.work.study.name)
@@ -98,7 +105,8 @@ def _job(given: str, options: argparse.Namespace, machine: Machine, project: Pro
         names = n.listed([f"`{entry.name}`" for entry in study.entries])
         raise BadInput(f"--only leaves no variant of {study.name} that can run here. At this scale it has {names}.")
     settings += [f"data.path={path or 'null'}", *options.set]
-    return Job(work, settings, options.out / f"{study.name}-{options.scale}", options.again)
+    out = options.out / f"{study.name}-{options.scale}"
+    return Job(work, settings, out, machine, load_params(project, settings).data.path, options.again)
 
 
 def _seconds(job: Job, rounds: Sequence[Round], costs: Costs) -> float | None:
@@ -154,7 +162,9 @@ def main() -> None:
         return
     for folder in getattr(options, "folders", ()):
         keep(folder, options.docs)
-    write_page(options.docs)
+        write_page(options.docs)  # the next folder may be refused
+    if options.command == "page":
+        write_page(options.docs)
 
 
 if __name__ == "__main__":

@@ -167,6 +167,8 @@ def _together(readings: Sequence[Reading], inverse: bool) -> tuple[float, tuple[
 
 def sentences(found: Sequence[Gain]) -> Iterator[str]:
     """Yield one for each action with a verdict, and one for each reason why others have none."""
+    if not found:
+        yield "No gain has been measured yet."
     for answer, opening in _OPENINGS.items():
         is_verdict = answer in ("pays", "does not pay")
         actions = defaultdict(list)

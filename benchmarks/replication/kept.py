@@ -14,7 +14,6 @@ from windtunnel.study.results.folder import read_results
 from windtunnel.study.store.records import Noise, Trial
 from windtunnel.study.verdicts.means import timed
 from windtunnel.system.errors import BadInput
-from windtunnel.system.files import write_atomically
 
 
 class Row(Frozen):
@@ -70,7 +69,7 @@ def read_kept(docs: Path) -> Iterator[Kept]:
                 yield Kept.model_validate_json(file.read_bytes())
 
 
-def keep(folder: Path, docs: Path) -> None:
+def record_of(folder: Path) -> Kept:
     results = read_results(folder)
     plan, trials = results.plan, results.trials
     ours = published().get(plan.study)
@@ -79,7 +78,7 @@ def keep(folder: Path, docs: Path) -> None:
     made_up = Path(plan.params.data.path or "").name == MADE_UP
     variants = [plan.variant(name) for name in dict.fromkeys(trial.variant for trial in trials)]
     last = max((trial.origin for trial in trials), key=lambda origin: origin.started)
-    kept = Kept(
+    return Kept(
         study=plan.study,
         scale=plan.scale,
         measured=last.started[:10],
@@ -94,7 +93,6 @@ def keep(folder: Path, docs: Path) -> None:
         findings=tuple(results.findings),
         profiled=tuple(profile.variant for profile in results.profiles),
     )
-    write_atomically(kept_file(docs, kept.study, kept.scale), kept.model_dump_json() + "\n")
 
 
 def _row(trial: Trial, variant: Variant, made_up: bool) -> Row:

@@ -16,7 +16,8 @@ from tempfile import TemporaryDirectory
 
 from replication.catalog import gpus_for
 from replication.costs import Cost, Costs
-from replication.kept import Kept, keep
+from replication.keeping import NotKept, keep
+from replication.kept import Kept
 from replication.work import Progress, Round, Work
 from windtunnel.config.load import load_params
 from windtunnel.config.machine import Machine
@@ -60,16 +61,30 @@ class Job:
     work: Work
     settings: Sequence[str]  # KEY=VALUE, as `-S` takes them
     out: Path  # its results folder
+    machine: Machine
+    data_path: str | None
     again: bool = False
 
     def earlier(self) -> Results | None:
-        """Return what the results folder holds, if that is of the study as it is now."""
+        """Return what the results folder holds, if that is of the study as it is now, on this kind of machine."""
         if self.again or not (self.out / "plan.json").exists():
             return None
         results, study = read_results(self.out), self.work.study
         sizes = {entry.name: [entry.overrides[key] for key in _SIZES] for entry in study.entries}
         same = all(sizes.get(v.name) == [v.settings[key] for key in _SIZES] for v in results.plan.variants)
-        return results if same and results.plan.claims == study.claims else None
+        if any(variant.sliced for variant in results.plan.variants) and results.plan.params.data.path != self.data_path:
+            return None
+        return results if same and results.plan.claims == study.claims and self._is_like(results.plan.machine) else None
+
+    def keep(self, docs: Path) -> None:
+        try:
+            keep(self.out, docs)
+        except NotKept as refusal:
+            log.warning("%s", refusal)
+
+    def _is_like(self, other: Machine) -> bool:
+        """Without a GPU the command only lists what is left, for any GPU."""
+        return _hardware(other) == _hardware(self.machine) if self.machine.gpus else bool(other.gpus)
 
     def carrying_on(self) -> "Job":
         return replace(self, again=False)
@@ -84,7 +99,7 @@ class Job:
         )
 
     def is_covered_by(self, kept: Kept | None) -> bool:
-        if kept is None or self.again:
+        if kept is None or self.again or kept.sliced or not self._is_like(kept.machine):
             return False
         if not (self.work.claims or self.work.only):
             return True
@@ -98,13 +113,11 @@ def progress_of(plan: Plan, trials: Sequence[Trial], profiles: Sequence[Profile]
     return Progress(done, Counter(profile.variant for profile in profiles), check_claims(plan, trials, profiles))
 
 
-def measure(
-    job: Job, machine: Machine, project: Project, costs: Costs, limit: TimeLimit, docs: Path, report: bool
-) -> None:
+def measure(job: Job, project: Project, costs: Costs, limit: TimeLimit, docs: Path, report: bool) -> None:
     """Run the rounds that fit in the time limit, and keep the results after each."""
     check_for_results(job.out)
     earlier = job.earlier()
-    plan = _plan(job, earlier, machine, project)
+    plan = _plan(job, earlier, project)
     announce(plan)
     stages.download(stages.downloads_of(_with_only(plan, [entry.name for entry in job.work.selected])), project)
     workload, sitting = load_workload(plan.workload), new_sitting()
@@ -119,7 +132,7 @@ def measure(
                 study.save()
                 stages.require_success(study.trials, plan.tolerates)
                 if study.has_whole_rounds:
-                    keep(job.out, docs)
+                    job.keep(docs)
     if report and study.trials:
         study.save(report=True)
     for finding in check_claims(plan, study.trials, study.profiles):
@@ -127,14 +140,14 @@ def measure(
             log.info("%s: %s Measured: %s.", finding.outcome.capitalize(), finding.claim.text, measured(finding))
 
 
-def _plan(job: Job, earlier: Results | None, machine: Machine, project: Project) -> Plan:
+def _plan(job: Job, earlier: Results | None, project: Project) -> Plan:
     """Plan the variants that this command or an earlier one trains, and those that the machine is too small for."""
     work = job.work
     names = {*work.remaining(Progress())[0].trials, *(trial.variant for trial in (earlier.trials if earlier else ()))}
     entries = tuple(entry for entry in work.study.entries if entry.name in names or gpus_for(entry) > work.gpus)
     reference = work.study.reference if work.study.reference in names else entries[0].name
     study = replace(work.study, entries=entries, reference=reference)
-    plan = make_plan(load_params(project, job.settings), machine, project, study, job.settings)
+    plan = make_plan(load_params(project, job.settings), job.machine, project, study, job.settings)
     # `auto` widens the intervals, as each further look at an unresolved claim is another chance of a wrong verdict.
     repeats = "auto" if work.may_add_rounds else work.usual_rounds
     return plan.model_copy(update={"params": plan.params.model_copy(update={"repeats": repeats})})
@@ -145,7 +158,7 @@ def _with_only(plan: Plan, names: Sequence[str]) -> Plan:
 
 
 def _usable(earlier: Results | None, runner: TrialRunner, out: Path) -> Results | None:
-    """Return the earlier results if they are of the same code, data and GPU. Otherwise move their folder aside."""
+    """Return the earlier results if they are of the same code and data. Otherwise move their folder aside."""
     plan = runner.plan
     planned = {
         variant.name: (
@@ -155,7 +168,7 @@ def _usable(earlier: Results | None, runner: TrialRunner, out: Path) -> Results 
         )
         for variant in plan.variants
     }
-    if earlier and _hardware(earlier.plan.machine) == _hardware(plan.machine):
+    if earlier:
         found = [(t.variant, (t.config.key_fields(), t.code_digest, t.data_digest)) for t in earlier.trials]
         if all(planned.get(name) == identity for name, identity in found):
             return earlier

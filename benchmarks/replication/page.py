@@ -43,7 +43,10 @@ python benchmarks/published.py run --scale full   # as published, which takes da
 # The full-scale table: ResNet-50 with the switches off, on and tuned, and ViT tuned.
 python benchmarks/published.py run benchmarks/studies/nokhwal-resnet50-cifar10.yaml --scale full
 python benchmarks/published.py run nokhwal-vit-cifar10 --scale full --only tuned
-```"""
+```
+
+A run on another GPU or PyTorch measures a kept study again. It replaces the kept file unless it tests less, as a run on
+a slice of the data or a narrower one with `--only` does. Its results then stay in `results/published/`."""
 _OFF, _ON = "amp=off accumulation=1 pin_memory=false", "amp=fp16 accumulation={} pin_memory=true"
 # The study, its variant, the row's name, and the source's accuracy and time.
 _FULL_SCALE_ROWS = (

@@ -30,7 +30,8 @@ OFF, ON = "amp=off accumulation=1 pin_memory=false", "amp=fp16 accumulation=2 pi
 def parts():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "benchmarks")
-        modules = {name: import_module(f"replication.{name}") for name in ("catalog", "kept", "page", "work")}
+        names = ("catalog", "keeping", "kept", "page", "work")
+        modules = {name: import_module(f"replication.{name}") for name in names}
         return SimpleNamespace(script=import_module("published"), **modules)
 
 
@@ -202,7 +203,7 @@ def test_the_full_scale_decides_unless_only_the_brief_one_has_a_verdict(parts, p
             for seed in range(rounds)
         ]
         write_results(out := tmp_path / f"{scale}{rounds}", plan, trials, [])
-        parts.kept.keep(out, tmp_path)
+        parts.keeping.keep(out, tmp_path)
         return " ".join(parts.page.page(tmp_path)[0].split())
 
     said = page("brief", 99, 3)
@@ -215,7 +216,7 @@ def test_the_full_scale_decides_unless_only_the_brief_one_has_a_verdict(parts, p
     plan = plan_for()
     write_results(tmp_path / "other", plan, [make_trial(plan.variants[0])], [])
     with pytest.raises(BadInput, match="not of a published study"):
-        parts.kept.keep(tmp_path / "other", tmp_path)
+        parts.keeping.keep(tmp_path / "other", tmp_path)
 
 
 def test_a_run_of_another_size_is_labelled_and_measured_again(bench, parts):
@@ -237,7 +238,7 @@ def jpegs(parts, tmp_path_factory):
 
 def kept_accuracies(parts, plan, docs):
     write_results(docs / "out", plan, [make_trial(variant, 0, 10, 0.931) for variant in plan.variants], [])
-    parts.kept.keep(docs / "out", docs)
+    parts.keeping.keep(docs / "out", docs)
     (kept,) = parts.kept.read_kept(docs)
     return kept, [row.accuracy for row in kept.trials]
 
@@ -279,6 +280,7 @@ def test_a_kept_rate_needs_as_many_batches_as_a_new_one(parts, tmp_path, images,
     file.write_text(text.replace('"train_samples":[2940]', f'"train_samples":[{images}]'))
     page, charts = parts.page.page(tmp_path)
     assert ("2.60×" in page, "1.62×" in page, bool(charts)) == (tested,) * 3
+    assert page.count("No gain has been measured yet.") == len(parts.page.advice.SOURCES) - tested
     assert "share of the synthetic ceiling 1.03×" in page  # profiles repeat their steps
 
 
@@ -293,3 +295,68 @@ def test_no_claim_on_the_page_refers_to_a_row_that_may_be_missing(parts):
 def test_a_setting_that_the_study_overrides_is_pointed_out(bench, said):
     bench.run(RESNET, "-Srepeats=1", "-Smodel.name=tiny")
     assert f"You set model.name=tiny, but the study {RESNET} overrides it" in said.text
+
+
+def test_without_a_gpu_only_the_listing_runs(bench, parts, monkeypatch, capsys):
+    bench.run(RESNET, "-Srepeats=1")
+    monkeypatch.setattr(parts.script, "probe", make_machine)
+    with pytest.raises(BadInput, match="need an NVIDIA GPU"):
+        bench.run(RESNET, "--again")
+    assert len(bench.launches) == 2
+    bench.run(RESNET, "-Srepeats=1", "--dry")
+    assert "nothing left to measure" in capsys.readouterr().out
+
+
+def test_results_of_another_gpu_do_not_count_as_this_ones(bench, parts, monkeypatch, said):
+    bench.run(RESNET, "-Srepeats=1")
+    monkeypatch.setattr(parts.script, "probe", lambda: make_machine((9, 0), name="NVIDIA H200"))
+    assert len(bench.run(RESNET, "-Srepeats=1")) == 2
+    assert "NVIDIA H200" in bench.page
+    assert "from another machine. This run has replaced them." in said.text
+
+
+@pytest.mark.parametrize(
+    ("study", "only", "why"),
+    [
+        ("nicka-batch-size", ["batch_size=128", "batch_size=256"], "tests less of 1 claim"),
+        ("nicka-optimizer", ["optim.name=sgd"], "has no trial of `optim.name=adam lr=0.001`"),
+    ],
+)
+def test_a_narrower_run_leaves_the_kept_file_and_says_so(bench, parts, said, study, only, why):
+    bench.run(study, "-Srepeats=1")
+    before = (file := parts.kept.kept_file(bench.folder, study, "brief")).read_bytes()
+    bench.replace_machine()
+    assert bench.run(study, "-Srepeats=1", "--again", *(f"--only={words}" for words in only))
+    assert file.read_bytes() == before
+    assert why in said.text and f"The new results are in {bench.folder / 'out' / study}-brief." in said.text
+
+
+@pytest.mark.parametrize("why", ["was on a CPU", "had only a slice"])
+def test_keep_refuses_a_run_that_stands_for_less(bench, parts, plan_for, tmp_path, why):
+    bench.run(RESNET, "-Srepeats=1")
+    before = (file := parts.kept.kept_file(tmp_path, RESNET, "brief")).read_bytes()
+    plan = plan_for(f"study={RESNET}", machine=make_machine() if "CPU" in why else H100)
+    variants = tuple(variant.model_copy(update={"sliced": "slice" in why}) for variant in plan.variants)
+    plan = plan.model_copy(update={"variants": variants})
+    write_results(tmp_path / "new", plan, [make_trial(variant, 0, 10, 0.9) for variant in variants], [])
+    with pytest.raises(BadInput, match=why):
+        parts.keeping.keep(tmp_path / "new", tmp_path)
+    assert file.read_bytes() == before
+
+
+def test_the_first_round_of_todays_size_replaces_an_older_record(bench, parts):
+    file = parts.kept.kept_file(bench.folder, "watkins-resnet50-cifar10", "brief")
+    file.parent.mkdir()
+    shutil.copy(ROOT / "tests" / "benchmarks" / "short_run.json", file)
+    bench.run("watkins-resnet50-cifar10", "-Srepeats=1")
+    (kept,) = parts.kept.read_kept(bench.folder)
+    assert kept.train_samples == (7680,)
+
+
+def test_a_further_round_may_take_back_a_refutation_by_some_cases(bench):
+    words = "nicka-batch-size", "--only=batch_size=128", "--only=batch_size=256"
+    bench.seconds = lambda variant, seed: (5 + seed / 100, 20)[seed > 2] if variant == "batch_size=256" else 10
+    bench.run(*words, "-Srepeats=3")
+    assert "*does not hold here*" in bench.page
+    bench.run(*words, "-Srepeats=4")
+    assert "*does not hold here*" not in bench.page
