@@ -106,6 +106,56 @@ def test_an_evaluation_within_an_epoch_adds_no_wait(script, grad_mode, batches_r
     assert timing.pause_seconds == approx(10 * EVALUATION_SECONDS)
 
 
+@pytest.mark.parametrize("step_seconds", [0.002, 0.1])
+@pytest.mark.parametrize(
+    ("grad_mode", "batches_read"),
+    [(torch.no_grad, 1), (torch.no_grad, None), (torch.inference_mode, 2), (nullcontext, None)],
+)
+@pytest.mark.parametrize("evaluates_before_training", [True, False])
+def test_an_evaluation_is_a_pause_without_eval(
+    script, evaluates_before_training, grad_mode, batches_read, step_seconds
+):
+    train, validation = script.loader(8, 0.4), script.loader(3, EVALUATION_SECONDS)
+    for epoch in range(EPOCHS):
+        if epoch or evaluates_before_training:
+            with grad_mode():
+                list(islice(validation, batches_read))
+        for _ in train:
+            script.step(step_seconds)
+    timing = script.timing()
+    assert (1 / timing.steps_per_second, timing.loader_wait_seconds) == approx((step_seconds + 0.4 / 8, 0.4 / 8))
+    assert timing.pause_seconds == approx((EPOCHS - 1) * EVALUATION_SECONDS)
+
+
+def test_an_evaluation_without_eval_may_have_the_only_loader(script):
+    for number in range(1, 101):
+        script.step(0.1)
+        if number % 10 == 5:
+            list(script.loader(3, EVALUATION_SECONDS))
+    timing = script.timing()
+    assert (timing.steps_per_second, timing.loader_wait_seconds) == approx((10, 0))
+    assert timing.pause_seconds == approx(10 * EVALUATION_SECONDS)
+
+
+def read_without_gradients(loader):
+    with torch.no_grad():
+        batches = iter(loader)
+    while torch.no_grad()(next)(batches, None) is not None:
+        yield
+
+
+@pytest.mark.parametrize("read", [iter, list, read_without_gradients])
+@pytest.mark.parametrize(("batches", "steps_per_batch"), [(8, 1), (4, 3), (1, 8)])
+def test_the_trainings_own_loader_is_never_taken_for_an_evaluation(script, read, batches, steps_per_batch):
+    for _ in range(100):
+        for _ in read(script.loader(batches, 0.4)):
+            for _ in range(steps_per_batch):
+                script.step(0.1)
+    timing = script.timing()
+    assert timing.loader_wait_seconds == approx(0.4 / (batches * steps_per_batch), rel=0.02)
+    assert timing.pause_seconds == 0
+
+
 @pytest.mark.parametrize(("seen_in_probe", "steps_seconds"), [(None, 130), (0.02, 100)])
 def test_tune_takes_an_epochs_start_from_the_whole_run_if_the_probe_saw_none(seen_in_probe, steps_seconds):
     seen = Observation("2", timing=Timing(10, 4, 0, 20, 0, seen_in_probe), stopped=True)

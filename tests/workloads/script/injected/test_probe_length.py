@@ -36,7 +36,7 @@ def probed(tmp_path, monkeypatch):
                 wait = max(0.0, ready[batch] - now)
                 now += wait
                 ready.append(max(ready[-workers], now) + batch_seconds)  # taking a batch orders the next of its worker
-                observer.loader_returned(wait, loader)
+                observer.loader_returned(wait, loader, ended=False)
                 now += setup_seconds if batch == 0 else 0.0
                 for _ in range(passes):
                     now += step_seconds

@@ -62,11 +62,16 @@ def _watch_loaders(observer: Observer) -> None:
         @functools.wraps(original)
         @passes_through
         def wrapper(loader: Any) -> Any:
-            began = time.perf_counter()
+            if not torch.is_grad_enabled():
+                observer.loader_read_as_in_evaluation()
+            began, ended = time.perf_counter(), False
             try:
                 return original(loader)
+            except StopIteration:
+                ended = True
+                raise
             finally:
-                observer.loader_returned(time.perf_counter() - began, loader)
+                observer.loader_returned(time.perf_counter() - began, loader, ended)
 
         return wrapper
 

@@ -164,9 +164,18 @@ class Observer:
             self._steps.optimizer_steps += 1
 
     @never_compiled
-    def loader_returned(self, seconds: float, loader: Any) -> None:
-        """`loader` is a DataLoader that has started an epoch, or its iterator that has given a batch."""
-        self._steps.add_loader_call(seconds, loader)
+    def loader_returned(self, seconds: float, loader: Any, ended: bool) -> None:
+        """`loader` is a DataLoader that has started an epoch, or its iterator that has given a batch or has `ended`."""
+        steps = self._steps
+        steps.add_loader_call(seconds, loader)
+        if not UncountedWork.depth and steps.evaluation_passes.add(loader, ended, steps.count):
+            self.loader_read_as_in_evaluation()
+
+    @never_compiled
+    def loader_read_as_in_evaluation(self) -> None:
+        steps = self._steps
+        if steps.count and steps.evaluation_passes.differ_from_training and threading.get_ident() == steps.thread:
+            self.mode_set(training=False)
 
     @never_compiled
     def mode_set(self, _module: Any = None, training: Any = True, *_: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from windtunnel.workloads.script.injected.epoch_start import EpochStart
+from windtunnel.workloads.script.injected.evaluation_passes import EvaluationPasses
 from windtunnel.workloads.script.injected.loss_curve import LossCurves
 from windtunnel.workloads.script.injected.timeline import Interval, Timeline
 from windtunnel.workloads.script.injected.uncounted import UncountedWork
@@ -32,6 +33,7 @@ class Steps:
         self.batches_by_workers: dict[int, int] = {}
         self.batches_since_setup = 0
         self.longest_wait = 0.0  # for one batch from workers
+        self.evaluation_passes = EvaluationPasses()
         self.operators: dict[str, int] = {}
         self.first_at = self.last_at = 0.0  # these and the other times are `time.perf_counter()`
         self.next_mark_at = self.next_snapshot_at = self.next_probe_check_at = 0.0

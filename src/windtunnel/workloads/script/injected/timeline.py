@@ -26,7 +26,7 @@ class Interval(NamedTuple):
     steps: int
     seconds: float
     loader_wait: float = 0.0
-    evaluated: bool = False  # a module was put into evaluation mode
+    evaluated: bool = False  # a module was put into evaluation mode, or a loader was read as in an evaluation
     prepared: bool = False  # a switch ran a check or a capture, or the script captured a CUDA graph
     prefetched: bool = False  # it used batches that a loader's workers may have made during set-up
     batches: int = 0  # that came from a loader's workers
