@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import subprocess
 import time
 
 import numpy as np
@@ -127,6 +128,20 @@ def raising_on_second_rank(num_classes):
 
 def killed_on_second_rank(num_classes):
     return _on_second_rank(num_classes, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def _pause_torchrun():
+    """Both ranks have then ended when torchrun next looks at them, as on a busy host."""
+    subprocess.Popen(["sh", "-c", f"sleep 1; kill -CONT {os.getppid()}"])
+    os.kill(os.getppid(), signal.SIGSTOP)
+
+
+def killed_while_torchrun_is_paused(num_classes):
+    return _on_second_rank(num_classes, lambda: (_pause_torchrun(), os.kill(os.getpid(), signal.SIGKILL)))
+
+
+def exiting_while_torchrun_is_paused(num_classes):
+    return _on_second_rank(num_classes, lambda: (_pause_torchrun(), os._exit(3)))
 
 
 def hanging_on_second_rank(num_classes):

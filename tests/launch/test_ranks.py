@@ -52,6 +52,8 @@ def test_accumulation_communicates_once_a_step(harness):
     [
         ("raising_on_second_rank", "Rank 1: ValueError: invalid literal"),
         ("killed_on_second_rank", "Rank 1 was killed by SIGKILL"),
+        ("killed_while_torchrun_is_paused", "Rank 1 was killed by SIGKILL"),
+        ("exiting_while_torchrun_is_paused", "Rank 1 exited with status 3"),
     ],
 )
 @pytest.mark.preloaded

@@ -1,11 +1,13 @@
 """Starts torchrun and its ranks with less delay, since every trial's time includes their imports.
 
-Run as a program, this module is torchrun. It also keeps a single node's rendezvous on the loopback interface.
+Run as a program, this module is torchrun. It also keeps a single node's rendezvous on the loopback interface, and
+logs how each failed rank ended.
 """
 
 import ctypes
 import gc
 import os
+import signal
 import socket
 import sys
 from collections.abc import Iterator
@@ -53,6 +55,27 @@ def _serve_store(host: str, port: int) -> Any:
     return TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
 
 
+@contextmanager
+def _logging_each_failed_rank() -> Iterator[None]:
+    """Log the ranks' failures in torchrun's own words. If several end between two of its polls, it logs only one."""
+    import torch.multiprocessing
+
+    start_processes, ranks = torch.multiprocessing.start_processes, []
+
+    def start_and_keep(*args: Any, **kwargs: Any) -> Any:
+        context = start_processes(*args, **kwargs)
+        ranks.extend(context.processes)
+        return context
+
+    torch.multiprocessing.start_processes = start_and_keep
+    try:
+        yield
+    finally:
+        for local_rank, process in enumerate(ranks):
+            if process.exitcode and process.exitcode != -signal.SIGTERM:  # with which torchrun ends the others
+                print(f"failed (exitcode: {process.exitcode}) local_rank: {local_rank}", file=sys.stderr, flush=True)
+
+
 def main() -> None:
     # torchrun counts the GPUs. It must not start CUDA for that, or the ranks that it forks could not use them.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -64,7 +87,8 @@ def main() -> None:
     if arguments.node_rank == 0 and is_loopback(host):
         store = _serve_store(host, int(port))
         arguments.rdzv_endpoint = f"{host}:{store.port}"
-    run.run(arguments)
+    with _logging_each_failed_rank():
+        run.run(arguments)
     sys.stdout.flush()
     os._exit(0)  # the ranks have ended, and unloading PyTorch takes a while
 

@@ -35,6 +35,7 @@ _DUMP_SECONDS = 0.5  # for the ranks to write their stacks
 _REPORT_SECONDS = 2.0  # in which a node may report its own failure, which could be the cause of another's
 _BEFORE_ALL = -1.0  # as a time: when a node is lost, every other failure follows from that
 _FAILURES = TypeAdapter(list[Failure])
+_FAILED_RANK = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
 # Errors that only follow from another rank's end.
 _SECONDARY_ERROR = re.compile(r"by peer|Broken pipe|remote process exited|DistNetworkError")
 Process = subprocess.Popen[bytes]
@@ -206,17 +207,25 @@ def first_failure(folder: Path) -> Failure:
 def failures_here(folder: Path, log: str, first_rank: int) -> list[Failure]:
     """Return the failures of one node's ranks, from the files that they wrote and from torchrun's log."""
     failures = [Failure.model_validate_json(path.read_bytes()) for path in folder.glob("failure-*.json")]
-    if not (ended := re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", log)):
-        return failures
-    status, rank = int(ended[1]), first_rank + int(ended[2])
-    if status > 0:
-        return failures or [Failure(status="failed", error=f"Rank {rank} exited with status {status}.")]
-    if -status == first_all_reduce.TIMEOUT_SIGNAL:
-        return [Failure(status="failed", error=first_all_reduce.FAILED)]
+    ended = [(first_rank + int(local_rank), int(status)) for status, local_rank in _FAILED_RANK.findall(log)]
     # A killed rank writes no failure, and its peers only report a closed connection.
+    if ended and ended[0][1] < 0:
+        return [_unreported_failure(*ended[0])]
+    if all(_SECONDARY_ERROR.search(failure.error) for failure in failures):
+        for rank, status in ended:
+            if not (folder / f"failure-{rank}.json").exists():
+                return [_unreported_failure(rank, status)]
+    return failures
+
+
+def _unreported_failure(rank: int, status: int) -> Failure:
+    if status > 0:
+        return Failure(status="failed", error=f"Rank {rank} exited with status {status}.")
+    if -status == first_all_reduce.TIMEOUT_SIGNAL:
+        return Failure(status="failed", error=first_all_reduce.FAILED)
     name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
     hint = " If nobody ended it, the host ran out of memory: lower train.batch_size." if name == "SIGKILL" else ""
-    return [Failure(status="failed", error=f"Rank {rank} was killed by {name}.{hint}")]
+    return Failure(status="failed", error=f"Rank {rank} was killed by {name}.{hint}")
 
 
 def torchrun_failure(log: str) -> Failure:
