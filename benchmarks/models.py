@@ -42,6 +42,7 @@ from timing import at_least, chosen, empty_caches, model_settings, need_gpu, pla
 
 from windtunnel.cli.console import plain_errors
 from windtunnel.config.resolved import Config
+from windtunnel.launch.torchrun import cache_environment
 from windtunnel.measure.probe import probe
 from windtunnel.study.planning.plan import Plan
 from windtunnel.system.environment import bytecode_environment, child_environment
@@ -50,6 +51,7 @@ from windtunnel.system.hashing import hash_json
 from windtunnel.system.project import Project
 from windtunnel.workloads.classifier import kernel_cache
 from windtunnel.workloads.classifier.data.catalog import prepare
+from windtunnel.workloads.classifier.job import warm_compile_cache
 
 # The slowest to set up come first.
 MODELS = (
@@ -90,11 +92,7 @@ class Entry(NamedTuple):
             return found
         found |= cuda_cache(project)
         if train.compile_cache == "warm":
-            compiled = project.state / "cache" / "compiled"
-            found |= {
-                "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor"),
-                "TRITON_CACHE_DIR": str(compiled / "triton"),
-            }
+            found |= cache_environment(warm_compile_cache(project))
         elif train.has_own_kernels:
             kernel_cache.remove_torch_compiles(project)
             found["TRITON_CACHE_DIR"] = str(kernel_cache.folder(project))

@@ -128,16 +128,19 @@ def command(processes: int, nodes: int, place: Place, folder: Path, environment:
     ]
 
 
+def cache_environment(compile_cache: Path, kernel_cache: Path | None = None) -> dict[str, str]:
+    return {
+        "TORCHINDUCTOR_CACHE_DIR": str(compile_cache / "inductor"),
+        "TRITON_CACHE_DIR": str(kernel_cache or compile_cache / "triton"),
+    }
+
+
 def _environment(program: Program, folder: Path, project: Project, neighbours: int) -> dict[str, str]:
     # torchrun would give one process every core and several processes one each, which would skew a comparison.
     threads = max(1, usable_cores() // (program.launch.processes * neighbours))
     on_gpu = program.launch.device == "cuda"
-    cache = program.compile_cache or folder / "scratch"
-    own = {
-        "OMP_NUM_THREADS": str(min(threads, 4) if on_gpu else threads),
-        "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
-        "TRITON_CACHE_DIR": str(program.kernel_cache or cache / "triton"),
-    }
+    own = {"OMP_NUM_THREADS": str(min(threads, 4) if on_gpu else threads)}
+    own |= cache_environment(program.compile_cache or folder / "scratch", program.kernel_cache)
     if on_gpu:
         own |= chosen_gpus_environment()
     environment = child_environment() | bytecode_environment(project) | own | program.environment

@@ -1,4 +1,4 @@
-"""Finds how many cores other programs keep busy during a launch.
+"""Measures how many CPU cores other programs keep busy while a trial runs.
 
 Their CPU time is that of the cores, less that of this process and all its descendants. The kernel adds a process's time
 to its parent's only if the parent waits for it, which a fork server or a script that calls `os._exit` does not do for

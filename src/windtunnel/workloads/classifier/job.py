@@ -61,7 +61,7 @@ class Outcome(Frozen):
 
 def program_for(job: Job, project: Project) -> Program:
     """Describe the job to the launch, which knows nothing of classifiers."""
-    train, caches = job.config.train, project.state / "cache"
+    train = job.config.train
     environment = {}
     if train.deterministic:
         environment["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
@@ -75,7 +75,7 @@ def program_for(job: Job, project: Project) -> Program:
         backend=job.backend,
         environment=environment,
         secret_variables=tuple(variables_in(job.model.args)),
-        compile_cache=caches / "compiled" if train.compile_cache == "warm" else None,
+        compile_cache=warm_compile_cache(project) if train.compile_cache == "warm" else None,
         kernel_cache=kernel_cache.folder(project) if train.has_own_kernels and train.compile_cache == "cold" else None,
         shared_files=_files_read_by(job),
         code_digest=f"{__name__}:{digest_on_this_node.__name__}",
@@ -84,6 +84,10 @@ def program_for(job: Job, project: Project) -> Program:
         epochs=train.epochs,
         writes_outcome=job.task != "warm_up",
     )
+
+
+def warm_compile_cache(project: Project) -> Path:
+    return project.state / "cache" / "compiled"
 
 
 def _files_read_by(job: Job) -> tuple[Path, ...]:

@@ -21,10 +21,10 @@ import torch
 from torch.utils.data import get_worker_info
 
 from windtunnel.workloads.script.injected import probe
+from windtunnel.workloads.script.injected.observed_steps import ObservedSteps
 from windtunnel.workloads.script.injected.outside_dynamo import never_compiled
 from windtunnel.workloads.script.injected.profiler import StepTracer
 from windtunnel.workloads.script.injected.protocol import Instructions, Observation, RunFolder, SwitchResult
-from windtunnel.workloads.script.injected.steps import Steps
 from windtunnel.workloads.script.injected.timeline import evaluation_is_a_pause, steady_and_pauses, steady_timing
 from windtunnel.workloads.script.injected.uncounted import UncountedWork
 
@@ -44,8 +44,8 @@ class Observer:
         self._instructions, self._folder = instructions, folder
         self._is_probe = instructions.is_probe
         self._launched_at = time.perf_counter() - (time.time() - launched_at)
-        self._steps = Steps()
-        self._discarded: list[Steps] = []
+        self._steps = ObservedSteps()
+        self._discarded: list[ObservedSteps] = []
         self._lock = threading.RLock()
         self._problems: list[str] = []
         self._observing, self._finished, self._forked = True, False, False
@@ -77,7 +77,7 @@ class Observer:
     def after_fork(self) -> None:
         # The parent's record stays alive, because freeing its CUDA events and pinned memory would crash a child.
         self._discarded.append(self._steps)
-        self._steps, self._lock, self._tracer = Steps(), threading.RLock(), None
+        self._steps, self._lock, self._tracer = ObservedSteps(), threading.RLock(), None
         self._finished, self._forked = False, True
         self._watch_for_end_of_probe()
 
@@ -108,9 +108,7 @@ class Observer:
                 if self._tracer is not None:
                     self._tracer.finish()
                 elif patience and self._steps.count > self._steps.marked_count and self._steps.device.type != "cuda":
-                    # What followed the last step, such as a final evaluation, is no part of its interval.
-                    self._steps.forget_time_since_last_step()
-                    self._mark(self._steps.last_at)
+                    self._mark_last_step()
                 self._steps.timeline.read_finished(patience)
             self._write(complete=True, stopped=stopped)
 
@@ -168,21 +166,19 @@ class Observer:
         """`loader` is a DataLoader that has started an epoch, or its iterator that has given a batch or has `ended`."""
         steps = self._steps
         steps.add_loader_call(seconds, loader)
-        if not UncountedWork.depth and steps.evaluation_passes.add(loader, ended, steps.count):
+        if not UncountedWork.depth and steps.evaluation_detector.add(loader, ended, steps.count):
             self.loader_read_as_in_evaluation()
 
     @never_compiled
     def loader_read_as_in_evaluation(self) -> None:
         steps = self._steps
-        if steps.count and steps.evaluation_passes.differ_from_training and threading.get_ident() == steps.thread:
-            self.mode_set(training=False)
+        if steps.count and steps.evaluation_detector.differ_from_training and threading.get_ident() == steps.thread:
+            self._evaluation_began()
 
     @never_compiled
     def mode_set(self, _module: Any = None, training: Any = True, *_: Any) -> None:
-        if training is False and not UncountedWork.depth and not self._steps.evaluated:
-            with self.reporting("The steps before an evaluation could not be timed"):
-                self._mark_before_evaluation()
-            self._steps.evaluated = True
+        if training is False:
+            self._evaluation_began()
 
     @never_compiled
     def loss_scaled(self, scaled: Any, _scaler: Any, loss: Any, *_: Any) -> None:
@@ -218,7 +214,7 @@ class Observer:
             return self._grads_since_backward > _MOST_GRADS_IN_A_STEP
         if self._grads_since_backward is None and 0 < self._steps.count <= _MOST_GRADS_IN_A_STEP:
             self._discarded.append(self._steps)  # those calls of `grad` were parts of this step
-            self._steps = Steps()
+            self._steps = ObservedSteps()
         self._grads_since_backward = 0
         return True
 
@@ -275,11 +271,20 @@ class Observer:
         except Exception as error:
             self._report("A loss could not be read", error)
 
-    def _mark_before_evaluation(self) -> None:
+    def _evaluation_began(self) -> None:
+        steps = self._steps
+        if UncountedWork.depth or steps.evaluated:
+            return
         can_mark = self._observing and self._tracer is None and self._capturing is None and not self._finished
-        if can_mark and self._steps.needs_mark_before_evaluation():
-            self._steps.forget_time_since_last_step()
-            self._mark(self._steps.last_at)
+        with self.reporting("The steps before an evaluation could not be timed"):
+            if can_mark and steps.needs_mark_before_evaluation():
+                self._mark_last_step()
+        steps.evaluated = True
+
+    def _mark_last_step(self) -> None:
+        """What has followed the last step, such as an evaluation, is no part of its interval."""
+        self._steps.forget_time_since_last_step()
+        self._mark(self._steps.last_at)
 
     def _mark(self, now: float) -> None:
         with self._lock:

@@ -1,7 +1,7 @@
-"""Finds the wait for a new epoch's first batch among the loaders' calls between an evaluation and the next step.
+"""Measures how long a script waits for its first training batch after an evaluation.
 
-That wait belongs to the training, and those for the evaluation's batches do not. The training's pass over its loader is
-the last one to begin, is not read under `no_grad`, and has batches left.
+That wait counts as training time, and the waits for the evaluation's batches do not. Between the evaluation and the
+next step, the training's loader is the last one to start, is not read under `no_grad`, and has batches left.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 
-class EpochStart:
+class FirstBatchWait:
     def __init__(self) -> None:
         self.seconds = 0.0
         self._batches: dict[int, int] = {}  # by data set, since a script may read several loaders side by side

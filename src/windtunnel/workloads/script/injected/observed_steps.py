@@ -1,4 +1,4 @@
-"""What the observer has seen of one process's steps, and when they need a mark on the timeline."""
+"""Counts one process's training steps and loader waits, and groups the steps into the intervals that are timed."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from windtunnel.workloads.script.injected.epoch_start import EpochStart
-from windtunnel.workloads.script.injected.evaluation_passes import EvaluationPasses
+from windtunnel.workloads.script.injected.evaluation_detector import EvaluationDetector
+from windtunnel.workloads.script.injected.first_batch_wait import FirstBatchWait
 from windtunnel.workloads.script.injected.loss_curve import LossCurves
 from windtunnel.workloads.script.injected.timeline import Interval, Timeline
 from windtunnel.workloads.script.injected.uncounted import UncountedWork
@@ -22,7 +22,7 @@ _MOST_MARKS = 100_000  # after these, an evaluation no longer gets a mark of its
 _HEAD_START_QUEUES = 4
 
 
-class Steps:
+class ObservedSteps:
     def __init__(self) -> None:
         self.count = self.optimizer_steps = 0
         self.timeline, self.losses = Timeline(), LossCurves()
@@ -33,7 +33,7 @@ class Steps:
         self.batches_by_workers: dict[int, int] = {}
         self.batches_since_setup = 0
         self.longest_wait = 0.0  # for one batch from workers
-        self.evaluation_passes = EvaluationPasses()
+        self.evaluation_detector = EvaluationDetector()
         self.operators: dict[str, int] = {}
         self.first_at = self.last_at = 0.0  # these and the other times are `time.perf_counter()`
         self.next_mark_at = self.next_snapshot_at = self.next_probe_check_at = 0.0
@@ -42,7 +42,7 @@ class Steps:
         self.marked_at, self.marked_count, self.marked_blocks = 0.0, 0, 0
         self.loader_wait = self.loader_wait_at_last_step = 0.0
         self.batches = self.workers = 0
-        self.epoch_start = EpochStart()
+        self.first_batch_wait = FirstBatchWait()
         self.evaluated = self.captured = self.prefetched = False
 
     def add_loader_call(self, seconds: float, loader: Any) -> None:
@@ -50,7 +50,7 @@ class Steps:
         if threading.get_ident() == self.thread:  # a thread that prefetches does not hold up the step
             self.loader_wait += seconds
             if self.evaluated:
-                self.epoch_start.add(seconds, loader)
+                self.first_batch_wait.add(seconds, loader)
         if workers is not None:
             self.batches_by_workers[workers] = self.batches_by_workers.get(workers, 0) + 1
             self.batches_since_setup += 1
@@ -75,7 +75,7 @@ class Steps:
 
     def forget_time_since_last_step(self) -> None:
         self.loader_wait, self.evaluated = self.loader_wait_at_last_step, False
-        self.epoch_start.clear()
+        self.first_batch_wait.clear()
 
     def mark(self, now: float) -> None:
         prepared = self.captured or self.marked_blocks != UncountedWork.blocks
@@ -88,12 +88,12 @@ class Steps:
             prefetched=self.prefetched,
             batches=self.batches,
             workers=self.workers,
-            epoch_start=self.epoch_start.seconds,
+            epoch_start=self.first_batch_wait.seconds,
         )
         self.timeline.mark(interval, self.device)
         self.marked_at, self.marked_count, self.marked_blocks = now, self.count, UncountedWork.blocks
         self.loader_wait, self.batches, self.workers = 0.0, 0, 0
-        self.epoch_start.clear()
+        self.first_batch_wait.clear()
         self.evaluated = self.captured = self.prefetched = False
         if prepared or self.count == 1:
             self.batches_since_setup = 0

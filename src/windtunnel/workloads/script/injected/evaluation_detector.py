@@ -1,4 +1,4 @@
-"""Recognises an evaluation by how it reads its loader, because a model without dropout or BatchNorm needs no `eval()`.
+"""Detects an evaluation in a script that does not call `model.eval()`, from how it reads its DataLoader.
 
 An evaluation reads with gradients off, or reads a whole pass between two steps. Some training loops do so too. The last
 batch before the first step shows whether this one does, and then neither is taken for an evaluation.
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 
-class EvaluationPasses:
+class EvaluationDetector:
     def __init__(self) -> None:
         self.differ_from_training = True
         self._steps = 0
