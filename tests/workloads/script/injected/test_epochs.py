@@ -156,6 +156,38 @@ def test_the_trainings_own_loader_is_never_taken_for_an_evaluation(script, read,
     assert timing.pause_seconds == 0
 
 
+@pytest.mark.parametrize(("read", "grad_mode"), [(list, torch.no_grad), (read_without_gradients, nullcontext)])
+@pytest.mark.parametrize("calls_eval", [False, True])
+def test_an_evaluation_is_found_by_the_sign_that_the_training_lacks(script, calls_eval, read, grad_mode):
+    for _ in range(EPOCHS):
+        for _ in read(script.loader(8, 0.4)):
+            script.step(0.1)
+        if calls_eval:
+            script.eval()
+        with grad_mode():
+            list(script.loader(3, EVALUATION_SECONDS))
+    timing = script.timing()
+    assert (1 / timing.steps_per_second, timing.loader_wait_seconds) == approx((0.1 + 0.4 / 8, 0.4 / 8))
+    assert timing.pause_seconds == approx((EPOCHS - 1) * EVALUATION_SECONDS)
+
+
+@pytest.mark.parametrize(
+    ("calls_eval", "grad_mode", "batches_read"),
+    [(False, torch.no_grad, None), (True, nullcontext, None), (True, torch.no_grad, 1)],
+)
+def test_an_evaluation_before_a_training_without_a_loader_is_not_its_data(script, calls_eval, grad_mode, batches_read):
+    for number in range(100):
+        if number % 10 == 0:
+            if calls_eval:
+                script.eval()
+            with grad_mode():
+                list(islice(script.loader(3, EVALUATION_SECONDS), batches_read))
+        script.step(0.1)
+    timing = script.timing()
+    assert (timing.steps_per_second, timing.loader_wait_seconds) == approx((10, 0))
+    assert timing.pause_seconds == approx(9 * EVALUATION_SECONDS)
+
+
 @pytest.mark.parametrize(("seen_in_probe", "steps_seconds"), [(None, 130), (0.02, 100)])
 def test_tune_takes_an_epochs_start_from_the_whole_run_if_the_probe_saw_none(seen_in_probe, steps_seconds):
     seen = Observation("2", timing=Timing(10, 4, 0, 20, 0, seen_in_probe), stopped=True)

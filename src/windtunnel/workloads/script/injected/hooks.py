@@ -63,7 +63,7 @@ def _watch_loaders(observer: Observer) -> None:
         @passes_through
         def wrapper(loader: Any) -> Any:
             if not torch.is_grad_enabled():
-                observer.loader_read_as_in_evaluation()
+                observer.loader_called_without_gradients()
             began, ended = time.perf_counter(), False
             try:
                 return original(loader)

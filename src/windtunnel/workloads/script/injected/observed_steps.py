@@ -94,6 +94,9 @@ class ObservedSteps:
         self.marked_at, self.marked_count, self.marked_blocks = now, self.count, UncountedWork.blocks
         self.loader_wait, self.batches, self.workers = 0.0, 0, 0
         self.first_batch_wait.clear()
+        if self.count == 1 and not self.evaluated:  # after `eval()`, the last loader call may have been an evaluation's
+            self.first_batch_wait.may_lack_gradients = self.evaluation_detector.training_reads_without_gradients
+            self.first_batch_wait.may_be_whole_pass = self.evaluation_detector.training_reads_whole_passes
         self.evaluated = self.captured = self.prefetched = False
         if prepared or self.count == 1:
             self.batches_since_setup = 0

@@ -166,13 +166,15 @@ class Observer:
         """`loader` is a DataLoader that has started an epoch, or its iterator that has given a batch or has `ended`."""
         steps = self._steps
         steps.add_loader_call(seconds, loader)
-        if not UncountedWork.depth and steps.evaluation_detector.add(loader, ended, steps.count):
-            self.loader_read_as_in_evaluation()
+        is_evaluation = not UncountedWork.depth and steps.evaluation_detector.add(loader, ended, steps.count)
+        if is_evaluation and threading.get_ident() == steps.thread:
+            self._evaluation_began()
 
     @never_compiled
-    def loader_read_as_in_evaluation(self) -> None:
+    def loader_called_without_gradients(self) -> None:
         steps = self._steps
-        if steps.count and steps.evaluation_detector.differ_from_training and threading.get_ident() == steps.thread:
+        is_evaluation = steps.count and not steps.evaluation_detector.training_reads_without_gradients
+        if is_evaluation and threading.get_ident() == steps.thread:
             self._evaluation_began()
 
     @never_compiled
