@@ -122,6 +122,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(autouse=True)
+def default_torch_flags():
+    """A trainer sets these for its whole process, where they would change what later tests find."""
+    yield
+    if torch := sys.modules.get("torch"):
+        backends = torch.backends
+        backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32 = False, True
+        backends.cuda.matmul.fp32_precision = backends.fp32_precision = "none"
+        backends.cudnn.benchmark = backends.cudnn.deterministic = False
+        if torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(False)
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path, tmp_path)

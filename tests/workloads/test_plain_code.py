@@ -17,14 +17,6 @@ EAGER = {"channels_last": True, "cudnn_benchmark": True, "fused_optimizer": True
 
 
 @pytest.fixture(autouse=True)
-def restore_flags():
-    with torch.backends.cudnn.flags(enabled=True):
-        yield
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cuda.matmul.fp32_precision = "none"
-
-
-@pytest.fixture(autouse=True)
 def own_average_pool(monkeypatch):
     """The code for channels_last on a GPU replaces this function."""
     monkeypatch.setattr(nn.functional, "avg_pool2d", nn.functional.avg_pool2d)

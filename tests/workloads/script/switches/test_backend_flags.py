@@ -10,14 +10,7 @@ from windtunnel.workloads.script.injected.switches.backend_flags import Tf32Swit
 @pytest.fixture
 def matmul(monkeypatch):
     monkeypatch.setattr(Tf32Switch, "_has_tf32", lambda self, device: True)
-
-    def reset():
-        torch.backends.cuda.matmul.allow_tf32 = False
-        torch.backends.cuda.matmul.fp32_precision = torch.backends.fp32_precision = "none"
-
-    reset()
-    yield torch.backends.cuda.matmul
-    reset()
+    return torch.backends.cuda.matmul
 
 
 def test_tf32_is_turned_on_and_both_interfaces_can_read_it(matmul):
