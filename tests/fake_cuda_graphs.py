@@ -11,6 +11,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+# In inference mode a dispatch mode sees the last two, and not the first, which they call.
+READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default, torch.ops.aten.is_nonzero.default)
+
 
 class Graph(TorchDispatchMode):
     def __init__(self):
@@ -18,7 +21,7 @@ class Graph(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator is torch.ops.aten._local_scalar_dense.default:
+        if operator in READS:
             raise RuntimeError("operation not permitted when stream is capturing")
         result = operator(*args, **(kwargs or {}))
         if operator.namespace == "aten":
@@ -35,7 +38,7 @@ class Graph(TorchDispatchMode):
 
 class SyncDebugMode(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator is torch.ops.aten._local_scalar_dense.default:
+        if operator in READS:
             raise RuntimeError("called a synchronizing CUDA operation")
         return operator(*args, **(kwargs or {}))
 

@@ -70,13 +70,32 @@ def test_a_replay_that_differs_from_eager_is_never_used(device, same_as_eager, m
     assert not run.graph.acted and "does not give what eager PyTorch gives" in run.graph.detail
 
 
-def test_a_constant_that_the_batch_has_changed_in_place_is_not_frozen(device, same_as_eager):
+WRITES = {
+    "item": lambda total, value: total.__setitem__(0, value),
+    "view": lambda total, value: total[:1].add_(value),
+    "view made with the batch": lambda total, value: total.view_as(value).data.add_(value),
+    "data": lambda total, value: total.data.add_(value),
+    "new data": lambda total, value: setattr(total, "data", value.reshape(1)),
+    "other dtype": lambda total, value: total.view(torch.int32).copy_(value.view(torch.int32)),
+}
+
+
+@pytest.mark.parametrize("evaluates", [False, True], ids=["training", "inference"])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_constant_that_the_batch_has_changed_in_place_is_not_frozen(device, same_as_eager, write, evaluates):
     def body(model, features):
         total = torch.zeros(1, device=features.device)
-        total[0] = features.sum()
+        WRITES[write](total, features.sum())
         return model.plain(features) * (2 if total > 0 else 1)
 
-    assert "waits for the GPU" in same_as_eager(lambda: train(Net(body), device)).graph.detail
+    def evaluate():
+        model = Net(body).to(device).eval()
+        with torch.inference_mode():
+            return [model(torch.randn(6, 4, device=device)) for _ in range(30)]
+
+    assert (
+        "waits for the GPU" in same_as_eager(evaluate if evaluates else lambda: train(Net(body), device)).graph.detail
+    )
 
 
 @pytest.mark.parametrize("way", ["hook", "grad"])

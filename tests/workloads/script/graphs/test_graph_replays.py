@@ -267,7 +267,7 @@ def test_with_our_autocast_and_channels_last_inside(device, same_as_eager):
     assert all(result.acted for result in run.results.values())
 
 
-def test_a_transformer_that_builds_its_mask_on_the_host(device, same_as_eager):
+def masked_transformer():
     def body(model, features):
         length = features.shape[1]
         mask = torch.full((length, length), -torch.inf).triu(1).to(features.device)
@@ -275,9 +275,20 @@ def test_a_transformer_that_builds_its_mask_on_the_host(device, same_as_eager):
         hidden = model.first(features) * scale
         return model.last(model.transformer(hidden, hidden, tgt_mask=mask))
 
+    return Net(body, transformer=nn.Transformer(8, 2, 1, 1, 16, dropout=0.1, batch_first=True))
+
+
+def test_a_transformer_that_builds_its_mask_on_the_host(device, same_as_eager):
+    run = same_as_eager(lambda: train(masked_transformer(), device, shape=(2, 8, 4), steps=6), tolerance=1e-3)
+    assert_replayed(run, 4, 1)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_evaluation_of_a_transformer_that_builds_its_mask_on_the_host(device, same_as_eager, mode):
     def script():
-        transformer = nn.Transformer(8, 2, 1, 1, 16, dropout=0.1, batch_first=True)
-        return train(Net(body, transformer=transformer), device, shape=(2, 8, 4), steps=6)
+        model = masked_transformer().to(device).eval()
+        with mode():
+            return [model(torch.randn(2, 8, 4, device=device)) for _ in range(24)]
 
     assert_replayed(same_as_eager(script, tolerance=1e-3), 4, 1)
 

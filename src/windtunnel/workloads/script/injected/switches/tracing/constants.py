@@ -24,6 +24,42 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
+class _ConstantMemory:
+    """The storages whose values are the same in every pass, each with the tensors through which it could change.
+
+    A write raises a tensor's version. All of them are watched, because some aliases, such as `.data`, count their own.
+    """
+
+    def __init__(self) -> None:
+        self._versions: dict[torch.UntypedStorage | None, list[tuple[Tensor, int]]] = {}
+
+    def holds(self, tensor: Tensor) -> bool:
+        aliases = self._versions.get(_storage(tensor))
+        return aliases is not None and all(alias._version == version for alias, version in aliases)
+
+    def watch(self, tensor: Tensor, is_constant: bool) -> None:
+        storage = _storage(tensor)
+        if storage is None or tensor.is_inference():  # an inference tensor has no version
+            self._versions.pop(storage, None)
+        elif is_constant:
+            others = [alias for alias, _ in self._versions.get(storage, ()) if alias is not tensor]
+            self._versions[storage] = [(alias, alias._version) for alias in (*others, tensor)]
+        elif storage in self._versions:
+            self._versions[storage].append((tensor, tensor._version))
+
+
+def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+def _with_version(result: Any, given: list[Tensor]) -> Any:
+    """Replace a new inference tensor by an ordinary copy, whose changes can be seen."""
+    if type(result) is not Tensor or not result.is_inference() or _storage(result) in map(_storage, given):
+        return result
+    with torch.inference_mode(False):
+        return result.clone()
+
+
 class FindingConstants(TorchFunctionMode):
     """Watches one pass. Values on the host are constant, provided that the caller guards the model's Python state."""
 
@@ -35,7 +71,7 @@ class FindingConstants(TorchFunctionMode):
         self.other_transfer: str | None = None
         self.reads_gradients = False
         self._device, self._generator = device, generator_of(device)
-        self._constants: dict[int, tuple[Tensor, int]] = {}  # with the version that was constant
+        self._constants = _ConstantMemory()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = getattr(function, "__name__", ""), tensors_in([*args, *(kwargs or {}).values()])
@@ -58,14 +94,13 @@ class FindingConstants(TorchFunctionMode):
         if name in _TRANSFERS:
             self.results.append(recorded)
         if is_constant:
-            self._constants |= {id(one): (one, one._version) for one in made if not one.is_inference()}
+            result = _with_version(result, given)
+        for one in [result] if isinstance(result, Tensor) else made:
+            self._constants.watch(one, is_constant)
         return result
 
     def _is_constant(self, tensor: Tensor) -> bool:
-        if tensor.requires_grad:
-            return False
-        known = self._constants.get(id(tensor))
-        return tensor.device != self._device or (known is not None and known[1] == tensor._version)
+        return not tensor.requires_grad and (tensor.device != self._device or self._constants.holds(tensor))
 
     def _is_upload(self, args: tuple[Any, ...], result: Any) -> bool:
         if not (args and isinstance(result, Tensor)) or result.device != self._device or result.requires_grad:
