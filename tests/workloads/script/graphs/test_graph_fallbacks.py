@@ -70,7 +70,20 @@ def test_a_replay_that_differs_from_eager_is_never_used(device, same_as_eager, m
     assert not run.graph.acted and "does not give what eager PyTorch gives" in run.graph.detail
 
 
+def write_as_an_extension(total, value):
+    with torch._C.DisableTorchFunction():
+        total.data.copy_(value)
+
+
+def write_a_flag_by_address(total, value):
+    """As a kernel would that sets a flag, which the first batches leave at zero."""
+    assert total.data_ptr()
+    write_as_an_extension(total, value > 8)
+
+
 WRITES = {
+    "extension": write_as_an_extension,
+    "address": write_a_flag_by_address,
     "item": lambda total, value: total.__setitem__(0, value),
     "view": lambda total, value: total[:1].add_(value),
     "view made with the batch": lambda total, value: total.view_as(value).data.add_(value),

@@ -6,7 +6,7 @@ Neither can be captured, but neither depends on the batch or on a weight, so a c
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -17,6 +17,8 @@ from windtunnel.workloads.script.injected.switches.nested import tensors_in
 
 _SOURCE_POSITIONS = {"to": 0, "cuda": 0, "type_as": 0, "tensor": 0, "as_tensor": 0, "new_tensor": 1}
 _READS = ("__bool__", "__int__", "__float__", "__index__", "item")
+# These give a tensor's address to other code, such as a Triton kernel, which may write there.
+_EXPORTS = ("data_ptr", "untyped_storage", "__dlpack__")
 _TRANSFERS = (*_SOURCE_POSITIONS, *_READS)
 
 
@@ -24,32 +26,48 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
-class _ConstantMemory:
-    """The storages whose values are the same in every pass, each with the tensors through which it could change.
+class _Constant(NamedTuple):
+    content: Tensor  # a copy of the storage's bytes
+    versions: list[tuple[Tensor, int]]  # of each tensor on that storage
 
-    A write raises a tensor's version. All of them are watched, because some aliases, such as `.data`, count their own.
+
+class _ConstantMemory:
+    """The storages whose values are the same in every pass.
+
+    A write may leave the values as they were for this one batch, so the versions are watched: those of all aliases,
+    because some, such as `.data`, count their own. An extension's write raises no version, so the values are too.
     """
 
     def __init__(self) -> None:
-        self._versions: dict[torch.UntypedStorage | None, list[tuple[Tensor, int]]] = {}
+        self._constants: dict[torch.UntypedStorage | None, _Constant] = {}
 
     def holds(self, tensor: Tensor) -> bool:
-        aliases = self._versions.get(_storage(tensor))
-        return aliases is not None and all(alias._version == version for alias, version in aliases)
+        known = self._constants.get(_storage(tensor))
+        if known is None or any(alias._version != version for alias, version in known.versions):
+            return False
+        return torch.equal(known.content, _bytes_of(tensor))
 
     def watch(self, tensor: Tensor, is_constant: bool) -> None:
         storage = _storage(tensor)
+        known = self._constants.get(storage)
         if storage is None or tensor.is_inference():  # an inference tensor has no version
-            self._versions.pop(storage, None)
+            self.forget(tensor)
         elif is_constant:
-            others = [alias for alias, _ in self._versions.get(storage, ()) if alias is not tensor]
-            self._versions[storage] = [(alias, alias._version) for alias in (*others, tensor)]
-        elif storage in self._versions:
-            self._versions[storage].append((tensor, tensor._version))
+            aliases = [tensor, *(alias for alias, _ in known.versions if alias is not tensor)] if known else [tensor]
+            self._constants[storage] = _Constant(_bytes_of(tensor).clone(), [(one, one._version) for one in aliases])
+        elif known:
+            known.versions.append((tensor, tensor._version))
+
+    def forget(self, tensor: Tensor) -> None:
+        self._constants.pop(_storage(tensor), None)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
-    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+    return tensor.untyped_storage() if type(tensor) is Tensor and torch._C._has_storage(tensor) else None
 
 
 def _with_version(result: Any, given: list[Tensor]) -> Any:
@@ -78,6 +96,8 @@ class FindingConstants(TorchFunctionMode):
         self.used.update(map(id, given))
         self.still_alive.update({id(one): one for one in given if not one.requires_grad})
         self.reads_gradients |= name == "__get__" and getattr(function.__self__, "__name__", "") == "grad"
+        if name in _EXPORTS:
+            self._constants.forget(given[0])
         is_constant = all(map(self._is_constant, given))
         drawn = self._generator.get_state() if is_constant else None
         result = function(*args, **(kwargs or {}))
@@ -96,8 +116,13 @@ class FindingConstants(TorchFunctionMode):
         if is_constant:
             result = _with_version(result, given)
         for one in [result] if isinstance(result, Tensor) else made:
-            self._constants.watch(one, is_constant)
+            if one.device == self._device:
+                self._constants.watch(one, is_constant)
         return result
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._constants = _ConstantMemory()  # frees their memory
 
     def _is_constant(self, tensor: Tensor) -> bool:
         return not tensor.requires_grad and (tensor.device != self._device or self._constants.holds(tensor))
