@@ -45,7 +45,11 @@ def cards(monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     now = SimpleNamespace(seconds=100.0)
-    monkeypatch.setattr(sensors, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+
+    def sleep(seconds):
+        now.seconds += seconds
+
+    monkeypatch.setattr(sensors, "time", SimpleNamespace(monotonic=lambda: now.seconds, sleep=sleep))
     return now
 
 
@@ -97,6 +101,16 @@ def test_energy_is_unknown_if_one_gpu_cannot_tell(cards, clock):
     clock.seconds += 2
     reading.read()
     assert (reading.energy_until(1), reading.mean("power_watts", sum, 0, 9)) == (None, None)
+
+
+@pytest.mark.parametrize(("before", "waited"), [(["theirs"], 0), ([], sensors.RELEASE_SECONDS)])
+def test_the_wait_for_a_gpus_release_ends_although_another_program_stays(cards, clock, before, waited):
+    cards[1]["ComputeRunningProcesses"] = before
+    reading = Sensors(list(cards))
+    cards[1]["ComputeRunningProcesses"] = ["theirs"]
+    reading.wait_until_released()
+    assert clock.seconds - reading.began == pytest.approx(waited, abs=0.05)
+    assert Sensors(list(cards)).shared_a_gpu()
 
 
 @pytest.mark.parametrize(("before", "during"), [(["theirs"], []), ([], ["ours", "theirs"])])

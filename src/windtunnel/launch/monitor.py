@@ -74,7 +74,8 @@ def launch(program: Program, folder: Path, project: Project, tell: Tell, followe
                 if not monitor.stop_with_checkpoint(program) or not (folder / OUTCOME).exists():
                     raise
                 run.interrupted = True
-    run.other_cores = sensors.cores_used_by_others()
+        run.other_cores = sensors.cores_used_by_others()
+        sensors.wait_until_released()
     if run.failure is None and process.returncode:
         run.failure = _exit_failure(program, folder)
     if run.failure is None and program.writes_outcome:

@@ -16,6 +16,8 @@ from windtunnel.measure import nvml
 from windtunnel.measure.host_load import HostLoad
 from windtunnel.measure.sample import GpuSample, Sample
 
+RELEASE_SECONDS = 3.0
+
 
 class Sensors:
     """The readings of one launch. Their clock starts when this is created, so create it just before the launch."""
@@ -50,6 +52,18 @@ class Sensors:
         self.samples.append(sample)
         self._host_load.update()
         return sample
+
+    def wait_until_released(self) -> None:
+        """Wait, for a limited time, until the GPUs have no more processes than they had before the launch.
+
+        The driver may still be freeing a process that has ended, and the next launch would take it for another program.
+        """
+        before = {gpu.uuid: gpu.processes or 0 for gpu in self.samples[0].cards}
+        deadline = time.monotonic() + RELEASE_SECONDS
+        while time.monotonic() < deadline:
+            if all((gpu.processes or 0) <= before[gpu.uuid] for gpu in map(nvml.read, self._handles)):
+                return
+            time.sleep(0.02)
 
     def energy_until(self, elapsed: float) -> float | None:
         """Return the joules since the launch, from the GPUs' own counters, interpolated between readings."""

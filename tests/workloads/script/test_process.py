@@ -7,7 +7,9 @@ from functools import partial
 from tempfile import TemporaryFile
 from uuid import uuid4
 
+import fake_nvml
 import psutil
+import pynvml
 import pytest
 
 from windtunnel.workloads.script import process
@@ -92,6 +94,21 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path):
 def test_what_a_command_leaves_running_is_counted_and_ended(tmp_path):
     finished, _ = run(["sh", "-c", FAMILY], tmp_path)
     assert (finished.exit_status, finished.left_running) == (0, 3) and survivors(tmp_path) == []
+
+
+def test_a_process_that_the_driver_is_still_freeing_does_not_flag_the_next_run(tmp_path, monkeypatch):
+    fake_nvml.install(monkeypatch.setattr, "H100")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    lingering = iter([["ours"]] * 5)  # readings, from the first command's end on
+
+    def processes(_):
+        return next(lingering, []) if (tmp_path / "trained").exists() else []
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", processes)
+    first, _ = run(["sh", "-c", "sleep 0.1; touch trained"], tmp_path)
+    second, _ = run(["true"], tmp_path)
+    assert first.sensors.samples[-1].cards[0].processes == 1
+    assert not second.sensors.shared_a_gpu()
 
 
 def test_the_command_ends_when_windtunnel_is_killed(tmp_path):

@@ -55,13 +55,20 @@ class FinishedProcess:
 
 def run_process(start: Start, mark: str, output: BinaryIO, watch: Watch) -> FinishedProcess:
     """Run a command, and copy all that it prints to `output`. `mark` is its value of RUN_VARIABLE."""
-    with chosen_gpus() as gpus, _terminal(output) as terminal, _Running(start, mark, terminal) as running:
-        sensors = Sensors(gpus)  # only now, so that setting up the isolation is not in the energy or the timeout
-        if not _wait_for_exit(running, sensors, watch):
-            seconds = time.monotonic() - running.began
-            return FinishedProcess(0 if watch.is_over() else None, seconds, running.launched, sensors)
-        other_cores = sensors.cores_used_by_others()
-        left = len(_wait_for(running.processes(), HELPER_SECONDS))
+    with chosen_gpus() as gpus:
+        with _terminal(output) as terminal, _Running(start, mark, terminal) as running:
+            sensors = Sensors(gpus)  # only now, so that setting up the isolation is not in the energy or the timeout
+            finished = _follow(running, sensors, watch)
+        sensors.wait_until_released()
+    return finished
+
+
+def _follow(running: "_Running", sensors: Sensors, watch: Watch) -> FinishedProcess:
+    if not _wait_for_exit(running, sensors, watch):
+        seconds = time.monotonic() - running.began
+        return FinishedProcess(0 if watch.is_over() else None, seconds, running.launched, sensors)
+    other_cores = sensors.cores_used_by_others()
+    left = len(_wait_for(running.processes(), HELPER_SECONDS))
     status = 0 if watch.is_over() else running.process.returncode  # a wrapper may fail once its script was stopped
     return FinishedProcess(status, running.seconds, running.launched, sensors, other_cores, left)
 
