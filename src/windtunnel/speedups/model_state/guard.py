@@ -29,13 +29,18 @@ _COMPUTED_NAMES = frozenset({"getattr", "vars", "attrgetter"})
 
 
 @contextmanager
-def recording_code() -> Iterator[set[CodeType]]:
-    """Collect the code of the model's own and PyTorch's functions that this thread runs in the block."""
+def recording_code(before_c_call: Callable[[Any], None] | None = None) -> Iterator[set[CodeType]]:
+    """Collect the code of the model's own and PyTorch's functions that this thread runs in the block.
+
+    A function that is written in C has no code to collect, and is given to `before_c_call`.
+    """
     ran: set[CodeType] = set()
 
-    def record(frame: FrameType, event: str, _: Any) -> None:
+    def record(frame: FrameType, event: str, function: Any) -> None:
         if event == "call" and not str(frame.f_globals.get("__name__")).startswith("windtunnel."):
             ran.add(frame.f_code)
+        elif event == "c_call" and before_c_call is not None:
+            before_c_call(function)
 
     with profiling(record):
         yield ran

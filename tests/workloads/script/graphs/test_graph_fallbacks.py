@@ -3,6 +3,7 @@
 import random
 from types import SimpleNamespace
 
+import markupsafe
 import pytest
 import torch
 from script_loops import Net, conv_net, gradient_penalty, logits_and_loss, reading_inner_gradients, squared, train
@@ -81,7 +82,22 @@ def write_a_flag_by_address(total, value):
     write_as_an_extension(total, value > 8)
 
 
+def write_a_flag_in_a_c_function(total, value):
+    markupsafe.escape("")  # calls a function of a real extension, without the time that compiling one would take
+    write_as_an_extension(total, value > 8)
+
+
+torch.library.define("graph_tests::write", "(Tensor(a!) total, Tensor value) -> ()")
+torch.library.impl("graph_tests::write", "default", write_as_an_extension)
+
+
+def write_a_flag_in_an_operator(total, value):
+    torch.ops.graph_tests.write(total, value > 8)
+
+
 WRITES = {
+    "C function": write_a_flag_in_a_c_function,
+    "operator": write_a_flag_in_an_operator,
     "extension": write_as_an_extension,
     "address": write_a_flag_by_address,
     "item": lambda total, value: total.__setitem__(0, value),

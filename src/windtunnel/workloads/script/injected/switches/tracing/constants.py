@@ -6,6 +6,7 @@ Neither can be captured, but neither depends on the batch or on a weight, so a c
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -19,6 +20,8 @@ _SOURCE_POSITIONS = {"to": 0, "cuda": 0, "type_as": 0, "tensor": 0, "as_tensor":
 _READS = ("__bool__", "__int__", "__float__", "__index__", "item")
 # These give a tensor's address to other code, such as a Triton kernel, which may write there.
 _EXPORTS = ("data_ptr", "untyped_storage", "__dlpack__")
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)  # of `torch.ops`, where extensions add their own
+_NOT_EXTENSIONS = sys.stdlib_module_names | {"torch", "numpy"}
 _TRANSFERS = (*_SOURCE_POSITIONS, *_READS)
 
 
@@ -58,8 +61,12 @@ class _ConstantMemory:
         elif known:
             known.versions.append((tensor, tensor._version))
 
-    def forget(self, tensor: Tensor) -> None:
-        self._constants.pop(_storage(tensor), None)
+    def forget(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            self._constants.pop(_storage(tensor), None)
+
+    def clear(self) -> None:
+        self._constants.clear()
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -96,8 +103,8 @@ class FindingConstants(TorchFunctionMode):
         self.used.update(map(id, given))
         self.still_alive.update({id(one): one for one in given if not one.requires_grad})
         self.reads_gradients |= name == "__get__" and getattr(function.__self__, "__name__", "") == "grad"
-        if name in _EXPORTS:
-            self._constants.forget(given[0])
+        if name in _EXPORTS or isinstance(function, _OPERATORS):
+            self._constants.forget(*given)
         is_constant = all(map(self._is_constant, given))
         drawn = self._generator.get_state() if is_constant else None
         result = function(*args, **(kwargs or {}))
@@ -120,9 +127,14 @@ class FindingConstants(TorchFunctionMode):
                 self._constants.watch(one, is_constant)
         return result
 
+    def before_c_call(self, function: Any) -> None:
+        """An extension may write to any tensor, since neither its arguments nor its writes can be seen."""
+        if function.__module__ and function.__module__.partition(".")[0] not in _NOT_EXTENSIONS:
+            self._constants.clear()
+
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self._constants = _ConstantMemory()  # frees their memory
+        self._constants.clear()  # frees their memory
 
     def _is_constant(self, tensor: Tensor) -> bool:
         return not tensor.requires_grad and (tensor.device != self._device or self._constants.holds(tensor))

@@ -43,7 +43,7 @@ class Inspection:
         values = [(one, one.clone()) for one in state if not one.requires_grad and id(one) not in statistics]
         with undisturbed(call) as (_, *arguments), without_tuning():
             args, kwargs = as_non_leaves(arguments)
-            with recording_code() as self._ran, self.constants:
+            with recording_code(self.constants.before_c_call) as self._ran, self.constants:
                 outputs = self.forward(*args, **kwargs)
             after = _tensor_attributes(call.module)
             # The tensors that a pass updates in place and may depend on, such as spectral norm's.
