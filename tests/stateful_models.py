@@ -1,8 +1,9 @@
 """Models that keep state in Python, one for each kind of place. The state scales their logits in training."""
 
+import ctypes
 import itertools
-import os
 import random
+import time
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from functools import partial
@@ -216,7 +217,12 @@ def initialised_by_first_batch(classes):
 
 
 def outside_python(classes):
-    return Scaled(classes, lambda *_: 0.5 + int.from_bytes(os.urandom(2)) / 2**16)
+    return Scaled(classes, lambda *_: 0.5 + ctypes.CDLL(None).rand() % 2**16 / 2**16)
+
+
+def reading_the_clock(classes):
+    late = time.time() + 3600
+    return Scaled(classes, lambda *_: 0.5 if time.time() > late else 1.0)
 
 
 def caching_a_constant(classes):

@@ -146,6 +146,12 @@ def test_the_fused_kernels_refuse_what_tracing_would_freeze(harness, name):
         harness.trainer(changes, f"{STATEFUL}:{name}").warm_up()
 
 
+def test_the_fused_kernels_refuse_a_pass_that_reads_the_clock(harness):
+    changes = KERNELS | {"launch.device": "cuda" if torch.cuda.is_available() else "cpu", "train.batch_size": 4}
+    with pytest.raises(CannotUse, match="each pass reads the clock"):
+        harness.trainer(changes, f"{STATEFUL}:reading_the_clock").warm_up()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "why"),
@@ -154,6 +160,7 @@ def test_the_fused_kernels_refuse_what_tracing_would_freeze(harness, name):
         ("counting_epochs", "evaluation or another batch size changes model.epochs"),
         ("initialised_by_first_batch", "a replay does not give"),
         ("outside_python", "a replay does not give"),
+        ("reading_the_clock", "each pass reads the clock"),
     ],
 )
 def test_a_graph_refuses_state_that_it_would_freeze(harness, name, why):

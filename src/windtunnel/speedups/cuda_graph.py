@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from windtunnel.speedups.comparison import StepResult, Tolerances, first_difference, same_random_numbers
 from windtunnel.speedups.errors import CannotUse, attribute_errors_to, is_out_of_memory, type_and_message
+from windtunnel.speedups.model_state.outside_reads import refusing_outside_reads
 from windtunnel.speedups.model_state.state import ModelState, random_state
 
 KEY = "train.cuda_graph"
@@ -160,21 +161,23 @@ class FlatGradients:
 
 @contextmanager
 def refusing_host_work(model: nn.Module) -> Iterator[None]:
-    """Raise `CannotUse` if the block waits for the GPU, draws random numbers on the host or changes Python state."""
+    """Raise `CannotUse` if the block changes the model's Python state, or as `refusing_host_inputs` does."""
     before = ModelState(model)
-    with refusing_waits_and_host_randomness():
+    with refusing_host_inputs():
         yield
     if changed := before.first_change():
         raise CannotUse(KEY, f"each pass changes {changed}, which a graph would freeze")
 
 
 @contextmanager
-def refusing_waits_and_host_randomness() -> Iterator[None]:
+def refusing_host_inputs() -> Iterator[None]:
+    """Raise `CannotUse` if the block waits for the GPU, or reads the host's random generators, clock or files."""
     drawn = random_state()
     with warnings.catch_warnings(action="ignore"):  # "a prototype feature": what it misses fails the capture
         torch.cuda.set_sync_debug_mode("error")
     try:
-        yield
+        with refusing_outside_reads(KEY):
+            yield
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise

@@ -22,6 +22,7 @@ from windtunnel.speedups.cudnn_plans import depthwise_without_cudnn
 from windtunnel.speedups.errors import CannotUse
 from windtunnel.speedups.fused_kernels.state import Watch
 from windtunnel.speedups.fused_kernels.switch import KEY, Fusion, Mode
+from windtunnel.speedups.model_state.outside_reads import refusing_outside_reads
 from windtunnel.speedups.model_state.state import ModelState
 from windtunnel.speedups.muon import Muon
 
@@ -50,7 +51,8 @@ class FusionCheck:
             self._start = ModelState(self._fusion.model).with_values_of(self._start)
             stream = self._fusion.state.weight_grad_stream
             with nullcontext() if stream is None else stream.leaving_out_written_weights():
-                self._run(forward)
+                with refusing_outside_reads(KEY):
+                    self._run(forward)
                 with self._evaluating():
                     self._run(forward)
         if changed := self._start.first_change():

@@ -20,6 +20,10 @@ class Access(NamedTuple):
     write: Callable[[Any, Any], object]
 
 
+def items_of(contents: Contents) -> list[tuple[Any, Any]]:
+    return list(contents.items() if isinstance(contents, dict) else enumerate(contents))
+
+
 def loaded_numpy() -> Any:
     """Return NumPy if this process has imported it, or else None. Without it, a model can hold none of its objects."""
     return sys.modules.get("numpy")

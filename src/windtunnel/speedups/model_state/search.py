@@ -145,7 +145,7 @@ class Search:
     def _visit_function(self, place: Place, function: FunctionType) -> None:
         self._add(place, zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if self._enter_file(function.__globals__):
-            self._names |= _names_in(function.__code__)
+            self._names |= names_in(function.__code__)
             self._add(place, [("__defaults__", function.__defaults__), ("__kwdefaults__", function.__kwdefaults__)])
             self._add_part(place, function, ATTRIBUTES)
 
@@ -157,7 +157,7 @@ class Search:
         return True
 
     def _is_models_file(self, name: str, file: str | None) -> bool:
-        if file is None or name.startswith(_INTERNALS) or name.partition(".")[0] == "torch" or _is_standard(name):
+        if file is None or is_internal(name):
             return False
         return name in self._layer_files or not file.startswith(_INSTALLED)
 
@@ -184,10 +184,10 @@ def _globals_named(names: frozenset[str]) -> Access:
 
 
 @cache
-def _names_in(code: CodeType) -> frozenset[str]:
+def names_in(code: CodeType) -> frozenset[str]:
     """Strings count too, for getattr() and globals()."""
     names = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
-    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    nested = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return frozenset(name for name in names.union(*nested) if not name.endswith("__"))
 
 
@@ -200,6 +200,10 @@ def _can_change(found: Any) -> bool:
 def _is_builtin(kind: type) -> bool:
     """A method written in C, such as `generator.random`, holds its object."""
     return kind is type(len) or kind.__name__ in ("method-wrapper", "cython_function_or_method")
+
+
+def is_internal(module: str) -> bool:
+    return module.startswith(_INTERNALS) or module.partition(".")[0] == "torch" or _is_standard(module)
 
 
 def _is_standard(module: str) -> bool:

@@ -115,9 +115,9 @@ def script_digest(script: Script, launcher: Launcher, with_switches: bool) -> st
 @cache
 def _injected_digest(with_switches: bool) -> str:
     injected = Path(__file__).with_name("injected")
-    files = [*injected.glob("*.py"), *injected.glob("boot/*.py")]
+    files = {*injected.glob("*.py"), *injected.glob("boot/*.py"), PACKAGE / "speedups" / "outside_dynamo.py"}
     if with_switches:
-        files += [*injected.glob("switches/**/*.py"), *PACKAGE.glob("speedups/**/*.py")]
+        files |= {*injected.glob("switches/**/*.py"), *PACKAGE.glob("speedups/**/*.py")}
     return hash_json(sorted(map(hash_file, files)))
 
 

@@ -44,7 +44,7 @@ def test_observing_needs_only_torch_and_survives_a_broken_sitecustomize(tmp_path
         import sibling, torch
 
         torch.ones(1, requires_grad=True).sum().backward()
-        ours = {name.split(".")[1] for name in sys.modules if name.startswith("windtunnel.")}
+        ours = {name for name in sys.modules if name.startswith("windtunnel.") and "workloads" not in name}
         print(json.dumps([sorted(ours), type(torch.__loader__).__name__, "torch._dynamo" in sys.modules]))
         sys.exit(7)
     """
@@ -53,7 +53,8 @@ def test_observing_needs_only_torch_and_survives_a_broken_sitecustomize(tmp_path
     write(tmp_path, train=script, sibling="")
     run = observe(tmp_path, "python", "train.py", status=7, seed=1, variables={"PYTHONPATH": str(tmp_path / "site")})
     assert "a_module_that_is_missing" in run.output  # as Python reports it without us
-    assert json.loads(run.output.splitlines()[-1]) == [["workloads"], "SourceFileLoader", False]
+    shared = ["windtunnel.speedups", "windtunnel.speedups.outside_dynamo"]
+    assert json.loads(run.output.splitlines()[-1]) == [shared, "SourceFileLoader", False]
     assert [(one.steps, one.problems) for one in run.observations] == [(1, ())]
 
 

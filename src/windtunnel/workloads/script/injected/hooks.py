@@ -17,8 +17,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
 
+from windtunnel.speedups.outside_dynamo import passes_through
 from windtunnel.workloads.script.injected.observer import Observer
-from windtunnel.workloads.script.injected.outside_dynamo import passes_through
 
 
 def install(observer: Observer) -> None:

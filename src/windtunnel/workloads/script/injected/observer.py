@@ -20,9 +20,9 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
+from windtunnel.speedups.outside_dynamo import never_compiled
 from windtunnel.workloads.script.injected import probe
 from windtunnel.workloads.script.injected.observed_steps import ObservedSteps
-from windtunnel.workloads.script.injected.outside_dynamo import never_compiled
 from windtunnel.workloads.script.injected.profiler import StepTracer
 from windtunnel.workloads.script.injected.protocol import Instructions, Observation, RunFolder, SwitchResult
 from windtunnel.workloads.script.injected.timeline import evaluation_is_a_pause, steady_and_pauses, steady_timing

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from windtunnel.workloads.script.injected.outside_dynamo import never_compiled
+from windtunnel.speedups.outside_dynamo import never_compiled
 from windtunnel.workloads.script.injected.protocol import PAUSE_ENDED, STEP_ENDED, WAITED_AT
 
 # A multiple of 12 steps holds whole iterations of loops with 1, 2, 3, 4 or 6 backward passes.

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from windtunnel.workloads.script.injected.outside_dynamo import never_compiled
+from windtunnel.speedups.outside_dynamo import never_compiled
 
 _RANGE = 2**32  # NumPy takes no larger seed
 _NAMES = {"torch": "torch", "numpy.random": "NumPy", "random": "random"}

@@ -23,7 +23,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from windtunnel.workloads.script.injected.outside_dynamo import passes_through
+from windtunnel.speedups.outside_dynamo import passes_through
 from windtunnel.workloads.script.injected.switches.switch import CallSwitch, FlagSwitch, Forward, patch
 from windtunnel.workloads.script.injected.switches.switched_model import SwitchedModel
 from windtunnel.workloads.script.injected.uncounted import UncountedWork

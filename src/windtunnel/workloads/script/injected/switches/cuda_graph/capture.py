@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from windtunnel.speedups.cuda_graph import KEY, refusing_waits_and_host_randomness
+from windtunnel.speedups.cuda_graph import KEY, refusing_host_inputs
 from windtunnel.speedups.errors import CannotUse
 from windtunnel.speedups.model_state.guard import substituting
 from windtunnel.workloads.script.injected.switches.checking import SAME_KERNELS, Checker, differentiate, undisturbed
@@ -169,7 +169,7 @@ class _Capture:
             raise CannotUse(KEY, f"it can read {len(guard):,} Python values, too many to watch for changes")
         arguments = self._describe_arguments()
         size = self._eager_pass()
-        with refusing_waits_and_host_randomness():
+        with refusing_host_inputs():
             self._eager_pass()
         if changed := guard.first_change():
             raise CannotUse(KEY, f"each pass changes {changed}, which a graph would freeze")

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, NoReturn
 
-from windtunnel.speedups.model_state.guard import profiling
+from windtunnel.speedups.model_state.calls import call_stack, is_within, module_of, modules_defining, profiling
 from windtunnel.workloads.script.injected.switches.switch import patch
 
 # Functions that are written in C, by the module that defines them or their class.
@@ -53,17 +53,17 @@ _HARMLESS = (
 @contextmanager
 def refusing_outside_writes(refuse: Callable[[str], NoReturn]) -> Iterator[None]:
     """Python tells a profiler of each call before it happens, and an error in the profiler prevents the call."""
-    outside = set(_stack(sys._getframe()))
+    outside = set(call_stack(sys._getframe()))
 
     def refuse_unless_harmless(frame: FrameType, what: str) -> None:
-        callers = [_module_of(one) for one in _stack(frame) if one not in outside]
-        if not any(_is_within(module, _HARMLESS) for module in callers):
+        callers = [module_of(one) for one in call_stack(frame) if one not in outside]
+        if not any(is_within(module, _HARMLESS) for module in callers):
             refuse(what)
 
     def watch(frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
-            module, name = _module_of(frame), frame.f_code.co_name
-            if name in _FUNCTIONS.get(module, ()) or (module.startswith(_PACKAGES) and _is_within(module, _PACKAGES)):
+            module, name = module_of(frame), frame.f_code.co_name
+            if name in _FUNCTIONS.get(module, ()) or (module.startswith(_PACKAGES) and is_within(module, _PACKAGES)):
                 refuse_unless_harmless(frame, f"calls {module}.{frame.f_code.co_qualname}")
         elif event == "c_call" and function.__name__ in _C_NAMES and _writes(function):
             refuse_unless_harmless(frame, f"calls {function.__qualname__}")
@@ -85,24 +85,8 @@ def refusing_outside_writes(refuse: Callable[[str], NoReturn]) -> Iterator[None]
 
 
 def _writes(function: Any) -> bool:
-    owner = function.__self__
     if function.__name__ == "imwrite":  # OpenCV's, which names no module
         return True
-    if isinstance(owner, (io.StringIO, io.BytesIO)):
+    if isinstance(function.__self__, (io.StringIO, io.BytesIO)):
         return False
-    modules = [owner.__name__] if isinstance(owner, ModuleType) else [kind.__module__ for kind in type(owner).__mro__]
-    return any(function.__name__ in _C_FUNCTIONS.get(module, ()) for module in modules)
-
-
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _is_within(module: str, packages: tuple[str, ...]) -> bool:
-    return any(module == package or module.startswith(f"{package}.") for package in packages)
+    return any(function.__name__ in _C_FUNCTIONS.get(module, ()) for module in modules_defining(function))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from windtunnel.workloads.script.injected.outside_dynamo import never_compiled
+from windtunnel.speedups.outside_dynamo import never_compiled
 from windtunnel.workloads.script.injected.switches.switch import patch
 
 _silenced: list[int] = []  # the thread of each open block

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch._functorch import config as autograd_compiler
 
 from windtunnel.speedups.errors import CannotUse
-from windtunnel.workloads.script.injected.outside_dynamo import passes_through
+from windtunnel.speedups.model_state.outside_reads import refusing_outside_reads
+from windtunnel.speedups.outside_dynamo import passes_through
 from windtunnel.workloads.script.injected.switches.checking import undisturbed, without_tuning
 from windtunnel.workloads.script.injected.switches.switch import Call, CallSwitch, Forward, patch
 from windtunnel.workloads.script.injected.switches.tracing.dependencies import INPUT_WITH_HISTORY
@@ -56,7 +57,7 @@ class FirstOrderOnly:
                 plain(*first_args, **first_kwargs)
             self.inspection = Inspection(Call(module, args, kwargs), plain)
             guard = self.inspection.guard()
-            with without_tuning():
+            with without_tuning(), refusing_outside_reads(switch.key):
                 args, kwargs = as_non_leaves((args, kwargs))
                 plain(*args, **kwargs)
             changed = guard.first_change()

@@ -21,7 +21,7 @@ from torch.autograd.graph import GradientEdge
 from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 
-from windtunnel.workloads.script.injected.outside_dynamo import passes_through
+from windtunnel.speedups.outside_dynamo import passes_through
 from windtunnel.workloads.script.injected.switches.switch import patch
 from windtunnel.workloads.script.injected.switches.tracing.tensors import walk_nodes
 

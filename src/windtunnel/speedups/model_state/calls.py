@@ -1,0 +1,61 @@
+"""Watches the functions that a pass calls, through Python's hook for profilers."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType, ModuleType
+from typing import Any, cast
+
+
+@contextmanager
+def recording_code(before_c_call: Callable[[Any], None] | None = None) -> Iterator[set[CodeType]]:
+    """Collect the code of the model's own and PyTorch's functions that this thread runs in the block.
+
+    A function that is written in C has no code to collect, and is given to `before_c_call`.
+    """
+    ran: set[CodeType] = set()
+
+    def record(frame: FrameType, event: str, function: Any) -> None:
+        if event == "call" and not str(frame.f_globals.get("__name__")).startswith("windtunnel."):
+            ran.add(frame.f_code)
+        elif event == "c_call" and before_c_call is not None:
+            before_c_call(function)
+
+    with profiling(record):
+        yield ran
+
+
+@contextmanager
+def profiling(watch: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Show `watch` this thread's calls in the block. A profiler of the script's own goes on afterwards."""
+    profiler = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        is_cprofile = profiler is not None and not callable(profiler)  # which installs itself from C
+        sys.setprofile(None if is_cprofile else profiler)
+        if is_cprofile:
+            cast(Any, profiler).enable()
+
+
+def call_stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_within(module: str, packages: tuple[str, ...]) -> bool:
+    return any(module == package or module.startswith(f"{package}.") for package in packages)
+
+
+def modules_defining(c_function: Any) -> list[str]:
+    """Name the module of a function that is written in C, or for a method those of its class and the bases."""
+    owner = c_function.__self__
+    if isinstance(owner, ModuleType):
+        return [owner.__name__]
+    return [kind.__module__ for kind in (owner if isinstance(owner, type) else type(owner)).__mro__]

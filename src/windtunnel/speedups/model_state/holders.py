@@ -1,0 +1,70 @@
+"""Reads what the standard library's objects hold for a script, such as a cache's results or a context variable.
+
+A pass only reads these, so they are watched for the script's changes and never put back.
+"""
+
+import configparser
+import ctypes
+import functools
+import gc
+import os
+import threading
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from windtunnel.speedups.model_state.access import ATTRIBUTES, Access, Contents
+
+_WITH_ATTRIBUTES = (
+    *(threading.local, threading.Event, type(os.environ), configparser.RawConfigParser, configparser.SectionProxy),
+    *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary),
+)
+_WITH_BYTES = (array, ctypes._SimpleCData, ctypes.Array)
+_SHARED_VALUES = "multiprocessing.sharedctypes"
+
+
+class Holder(NamedTuple):
+    access: Access
+    further_objects: Sequence[Any] = ()  # that it holds besides what `access` reads
+
+
+def holder_of(found: Any) -> Holder | None:
+    kind = type(found)
+    if kind is functools._lru_cache_wrapper:
+        return _cached_results(found)
+    if issubclass(kind, _WITH_ATTRIBUTES):
+        return Holder(_reading(ATTRIBUTES.read))
+    if issubclass(kind, _WITH_BYTES):
+        return Holder(_reading(lambda one: [bytes(one)]))
+    if kind.__module__ == _SHARED_VALUES and hasattr(kind, "get_obj"):
+        return Holder(_reading(lambda one: [one.get_obj()]))
+    if kind is ContextVar:
+        return Holder(_reading(_value_of))
+    if kind is MappingProxyType:
+        return Holder(_reading(gc.get_referents))
+    if kind is weakref.ref:
+        return Holder(_reading(lambda one: [one()]))
+    return None
+
+
+def _cached_results(function: Any) -> Holder:
+    """New entries change no result. Only the garbage collector can list what an `lru_cache` holds."""
+    held = [one for one in gc.get_referents(function) if one is not vars(function)]
+    cache = [one for one in held if type(one) is dict][-1]  # the earlier ones are results
+    keys = list(cache)
+    access = _reading(lambda _: [cache[key] for key in keys if key in cache])
+    return Holder(access, [one for one in held if one is not cache])
+
+
+def _value_of(variable: ContextVar[Any]) -> list[Any]:
+    try:
+        return [variable.get()]
+    except LookupError:
+        return []
+
+
+def _reading(read: Callable[[Any], Contents]) -> Access:
+    return Access(read, write=lambda *_: None)
