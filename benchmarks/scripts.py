@@ -65,6 +65,7 @@ class Result(Frozen):
     hardware: str
     steps_per_second: list[float] = []
     total_time: list[float] = []
+    seconds_as_written: list[float] = []
     remark: str = ""
 
 
@@ -75,6 +76,7 @@ def ratios(own: Sequence[Trial], reference: Sequence[Trial]) -> dict[str, list[f
     return {
         "steps_per_second": [ours / theirs for ours, theirs in rates if ours and theirs],
         "total_time": [theirs.seconds.total / ours.seconds.total for ours, theirs in pairs],
+        "seconds_as_written": [theirs.seconds.total for _, theirs in pairs],
     }
 
 
