@@ -2,6 +2,8 @@
 
 import copy
 import ctypes
+import gc
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,6 +20,8 @@ from windtunnel.workloads.classifier.data.loading.order import COLUMNS, Passes
 _TRIM_BYTES = 2**26
 PIXELS_AHEAD = 2**22  # 4,096 of CIFAR's images, and 12 MiB
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+# A loader's worker that collected its parent's garbage could free a CUDA event or pinned memory, and abort.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 Transform = Callable[[Batch], Batch]  # the user's; it runs in the training process, on the device

@@ -6,6 +6,8 @@ most other modules are one switch each. A switch's module is imported only if th
 
 from __future__ import annotations
 
+import gc
+import os
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
@@ -45,6 +47,8 @@ def install(switches: dict[str, Any]) -> ActiveSwitches:
     from windtunnel.workloads.script.injected.switches.models import Models
     from windtunnel.workloads.script.injected.switches.tracing.inner_gradients import redirect_reads
 
+    # A loader's worker that collected its parent's garbage could free a CUDA event or pinned memory, and abort.
+    os.register_at_fork(after_in_child=gc.freeze)
     patches = ExitStack()
     redirect_reads(patches)  # first, so that loss scaling sees the script's reads before they are redirected
     wanted = {f"amp={value}" if name == "amp" else name: value for name, value in switches.items()}

@@ -7,8 +7,6 @@ and all later ones are read as the script was written.
 
 from __future__ import annotations
 
-import gc
-import os
 import time
 import warnings
 from collections import deque
@@ -48,8 +46,6 @@ class NumWorkersSwitch(Switch):
 
         patch(patches, DataLoader, "__iter__", __iter__)
         patches.callback(self._records.clear)
-        # A worker that collected its parent's garbage could free a CUDA graph or pinned memory, and crash.
-        os.register_at_fork(after_in_child=gc.freeze)
 
     def _iterate(self, loader: DataLoader[Any]) -> Any:
         if UncountedWork.depth or get_worker_info() is not None:
