@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, dataloader
 from windtunnel.workloads.script.injected import hooks
 from windtunnel.workloads.script.injected.observer import Observer
 from windtunnel.workloads.script.injected.protocol import Instructions, Observation, RunFolder, Timing
+from windtunnel.workloads.script.injected.uncounted import uncounted
 from windtunnel.workloads.script.injection import read_observations
 from windtunnel.workloads.script.tune.probes import predict
 
@@ -57,6 +58,7 @@ def script(tmp_path, monkeypatch):
     return SimpleNamespace(
         loader=lambda batches, seconds: DataLoader(SlowToStart(batches, seconds)),
         step=step,
+        spend=spend,
         eval=lambda: observer.mode_set(None, False),
         timing=timing,
     )
@@ -195,3 +197,20 @@ def test_tune_takes_an_epochs_start_from_the_whole_run_if_the_probe_saw_none(see
     script = SimpleNamespace(training=SimpleNamespace(steps=1000, epoch_start_seconds=0.03))
     whole = SimpleNamespace(seconds=SimpleNamespace(eval=5, finish=1), script=script)
     assert predict(short, whole) == approx((4 + steps_seconds + 6, steps_seconds))
+
+
+@pytest.mark.parametrize("step_seconds", [0.002, 0.1])
+def test_of_an_evaluation_in_which_a_switch_is_checked_only_the_check_is_set_up(script, step_seconds):
+    train, validation = script.loader(8, 0.0), script.loader(3, EVALUATION_SECONDS)
+    for epoch in range(EPOCHS):
+        for _ in train:
+            script.step(step_seconds)
+        script.eval()
+        if epoch == 0:
+            with uncounted(), uncounted():
+                script.spend(5.0)
+        list(validation)
+    timing = script.timing()
+    assert timing.steps_per_second == approx(1 / step_seconds)
+    assert timing.pause_seconds == approx((EPOCHS - 1) * EVALUATION_SECONDS)
+    assert timing.setup_seconds == approx(5.0, abs=0.1)

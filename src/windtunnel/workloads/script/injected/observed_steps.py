@@ -40,6 +40,7 @@ class ObservedSteps:
         self.routine_until = 0.0  # before this, a call of `backward` needs no mark, snapshot or check
         # The interval since the last mark:
         self.marked_at, self.marked_count, self.marked_blocks = 0.0, 0, 0
+        self.marked_uncounted_seconds = 0.0
         self.loader_wait = self.loader_wait_at_last_step = 0.0
         self.batches = self.workers = 0
         self.first_batch_wait = FirstBatchWait()
@@ -89,9 +90,11 @@ class ObservedSteps:
             batches=self.batches,
             workers=self.workers,
             epoch_start=self.first_batch_wait.seconds,
+            check_seconds=UncountedWork.seconds - self.marked_uncounted_seconds,
         )
         self.timeline.mark(interval, self.device)
         self.marked_at, self.marked_count, self.marked_blocks = now, self.count, UncountedWork.blocks
+        self.marked_uncounted_seconds = UncountedWork.seconds
         self.loader_wait, self.batches, self.workers = 0.0, 0, 0
         self.first_batch_wait.clear()
         if self.count == 1 and not self.evaluated:  # after `eval()`, the last loader call may have been an evaluation's

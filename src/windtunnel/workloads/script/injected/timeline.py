@@ -32,6 +32,7 @@ class Interval(NamedTuple):
     batches: int = 0  # that came from a loader's workers
     workers: int = 0  # of that loader
     epoch_start: float = 0.0  # the part of `loader_wait` that was for a new epoch's first batch, after an evaluation
+    check_seconds: float = 0.0  # the part of `seconds` that the switches' checks and captures took
 
 
 class _Mark(NamedTuple):
@@ -87,8 +88,8 @@ def steady_timing(intervals: Sequence[Interval], first_step_at: float) -> Timing
     step_seconds = steady_seconds / steady_steps
     loader_wait = sum(interval.loader_wait for interval in steady) / steady_steps
     pause_seconds = sum(
-        interval.seconds - interval.steps * step_seconds - max(0.0, interval.epoch_start - loader_wait)
-        for interval in pauses
+        one.seconds - one.check_seconds - one.steps * step_seconds - max(0.0, one.epoch_start - loader_wait)
+        for one in pauses
     )
     pause_seconds = max(0.0, pause_seconds)
     epoch_start = _epoch_start_per_step(intervals, loader_wait) if evaluation_is_a_pause(intervals) else None
@@ -170,9 +171,10 @@ def _after_warm_up(intervals: Sequence[Interval]) -> tuple[list[Interval], list[
     kept, evaluations, steps, prefetched = [], [], 1, False
     for interval in intervals:
         prefetched = interval.prefetched or (prefetched and not interval.batches)  # a batch may serve several steps
-        if steps < WARM_UP_STEPS or interval.prepared:
+        is_evaluation = interval.evaluated and evaluates_seldom
+        if steps < WARM_UP_STEPS or (interval.prepared and not (is_evaluation and interval.check_seconds)):
             spare -= interval.steps
-        elif interval.evaluated and evaluates_seldom:
+        elif is_evaluation:
             evaluations.append(interval)
             spare -= interval.steps
         elif prefetched and interval.steps <= spare:
