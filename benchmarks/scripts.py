@@ -86,14 +86,27 @@ def tune(script: Script, repeats: str | None, out: Path) -> dict[str, Any]:
     command = [sys.executable, "-P", "-m", "windtunnel", "tune", *words, "--", *shlex.split(script.command)]
     if status := subprocess.run(command, cwd=script.folder, check=False).returncode:
         return {"remark": f"failed with status {status}"}
-    record = json.loads((out / "tune.json").read_text())
-    if record["chosen"] is None:
-        return dict.fromkeys(TARGETS, UNCHANGED) | {"remark": "run it as written"}
+    return outcome_of_tune(out)
+
+
+def outcome_of_tune(out: Path) -> dict[str, Any]:
+    record, unchanged = json.loads((out / "tune.json").read_text()), dict.fromkeys(TARGETS, UNCHANGED)
+    if not (out / "summary.json").exists():
+        return unchanged | {"remark": "run it as written: no probe was faster"}
     results = read_results(out)
-    own, reference = ([one for one in results.trials if one.variant == name] for name in (record["chosen"], REFERENCE))
+    trials: dict[str, list[Trial]] = {}
+    for trial in results.trials:
+        trials.setdefault(trial.variant, []).append(trial)
+    reference = trials.pop(REFERENCE)
+    if record["chosen"] is None:
+        tried = {name: ratios(own, reference)["total_time"] for name, own in sorted(trials.items())}
+        gains = ", ".join(f"{name} {geometric_mean([rounds])}" for name, rounds in tried.items() if rounds)
+        return ratios(reference, reference) | unchanged | {"remark": f"run it as written; not confirmed: {gains}"}
     switches = " ".join(f"{key.removeprefix('train.')}={value}" for key, value in record["overrides"].items())
     verdict = results.summary.variant(record["chosen"]).metric_verdict
-    return ratios(own, reference) | {"remark": f"{switches}; {f'metric {verdict}' if verdict else 'no metric'}"}
+    return ratios(trials[record["chosen"]], reference) | {
+        "remark": f"{switches}; {f'metric {verdict}' if verdict else 'no metric'}"
+    }
 
 
 def blanket_compile(script: Script, repeats: str) -> dict[str, Any]:
