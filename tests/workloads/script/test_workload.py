@@ -102,9 +102,10 @@ def test_a_scripts_identity_holds_the_injected_code_and_not_the_classifiers(monk
     hashed = []
     monkeypatch.setattr(planning, "hash_file", lambda path: hashed.append(path.as_posix()) or "")
     planning._injected_digest.__wrapped__(with_switches=False)
-    assert any("observer" in path for path in hashed) and not any("speedups" in path for path in hashed)
+    assert any("observer" in path for path in hashed)
+    assert [path.partition("/speedups/")[2] for path in hashed if "speedups" in path] == ["outside_dynamo.py"]
     planning._injected_digest.__wrapped__(with_switches=True)
-    assert any("speedups" in path for path in hashed) and not any("classifier" in path for path in hashed)
+    assert any("speedups/cuda_graph" in path for path in hashed) and not any("classifier" in path for path in hashed)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Watches the functions that a pass calls, through Python's hook for profilers."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,18 @@ def profiling(watch: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
         sys.setprofile(None if is_cprofile else profiler)
         if is_cprofile:
             cast(Any, profiler).enable()
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """The collector calls finalisers and callbacks, which a profiler would take for a part of the pass."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def call_stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -7,7 +7,14 @@ from types import FrameType
 from typing import Any
 
 from windtunnel.speedups.errors import CannotUse
-from windtunnel.speedups.model_state.calls import call_stack, is_within, module_of, modules_defining, profiling
+from windtunnel.speedups.model_state.calls import (
+    call_stack,
+    is_within,
+    module_of,
+    modules_defining,
+    profiling,
+    without_garbage_collection,
+)
 from windtunnel.speedups.outside_dynamo import never_compiled
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
@@ -41,7 +48,7 @@ def refusing_outside_reads(key: str) -> Iterator[None]:
             sources = (_SOURCES.get((module, function.__name__)) for module in modules_defining(function))
             reads.extend(f"{source} with {function.__name__}()" for source in sources if source)
 
-    with profiling(watch):
+    with without_garbage_collection(), profiling(watch):
         yield
     if reads:
         raise CannotUse(key, f"each pass reads {reads[0]}, and a record of the pass would freeze that value")
@@ -51,8 +58,6 @@ def _is_bookkeeping(frame: FrameType) -> bool:
     """The nearest caller decides that does not merely pass the value on, as most of the standard library does."""
     for caller in call_stack(frame):
         module = module_of(caller)
-        if caller.f_code.co_name == "__del__" or module == "weakref":  # the garbage collector has interrupted the pass
-            return True
         if module != _READS_FOR_ITS_CALLER and is_within(module, _BOOKKEEPING):
             return True
         if module != _READS_FOR_ITS_CALLER and module.partition(".")[0] not in sys.stdlib_module_names:

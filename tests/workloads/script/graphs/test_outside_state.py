@@ -4,6 +4,7 @@ import configparser
 import contextvars
 import datetime
 import functools
+import gc
 import logging
 import multiprocessing
 import os
@@ -187,3 +188,15 @@ def test_a_pass_may_log_and_load_a_constant_once(device, same_as_eager, tmp_path
         return model.plain(features) * model.scale
 
     assert_replayed(same_as_eager(lambda: train(Net(body, scale=None), device)), 6, 1)
+
+
+def test_a_callback_that_times_the_garbage_collector_is_no_part_of_the_pass(device, same_as_eager):
+    def body(model, features):
+        assert len([[] for _ in range(2 * gc.get_threshold()[0])])  # enough new objects for a collection
+        return model.plain(features)
+
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    try:
+        assert_replayed(same_as_eager(lambda: train(Net(body), device)), 6, 1)
+    finally:
+        gc.callbacks.pop()
