@@ -20,8 +20,8 @@ class Access(NamedTuple):
     write: Callable[[Any, Any], object]
 
 
-def items_of(contents: Contents) -> list[tuple[Any, Any]]:
-    return list(contents.items() if isinstance(contents, dict) else enumerate(contents))
+def as_dict(contents: Contents) -> dict[Any, Any]:
+    return contents if isinstance(contents, dict) else dict(enumerate(contents))
 
 
 def loaded_numpy() -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from windtunnel.speedups.model_state.access import ATTRIBUTES, CLASS, items_of, read_dict
+from windtunnel.speedups.model_state.access import ATTRIBUTES, CLASS, as_dict, read_dict
 from windtunnel.speedups.model_state.pass_search import PassSearch
 from windtunnel.speedups.model_state.search import SCALARS, Part, Place, Search
 from windtunnel.speedups.model_state.state import describe, has_changed
@@ -49,7 +49,7 @@ class Guard:
             for view in views:
                 self._views.append(view)
                 self._view_places.append(place)
-                for key, _ in items_of(part.contents):
+                for key in as_dict(part.contents):
                     self._selected.append(found.reads(part, key) and (id(part.target), key) not in skipped)
                     self._value_places.append((*place, key) if isinstance(part.contents, dict) else place)
         self._definitions = _Definitions(definitions)
@@ -141,7 +141,7 @@ def _is_same(now: Any, before: Any) -> bool:
 
 def _changed_key(part: Part) -> tuple[Any, ...] | None:
     """Return the steps from the part to what has changed in it, or None if equal values replaced the old ones."""
-    now, before = dict(items_of(part.access.read(part.target))), dict(items_of(part.contents))
+    now, before = as_dict(part.access.read(part.target)), as_dict(part.contents)
     for key in (*now, *before):
         if not (part.holds_objects and _is_same(now.get(key, part), before.get(key, part))):
             return (key,) if isinstance(part.contents, dict) else ()
@@ -169,8 +169,8 @@ def substituting(found: Search, substitutes: dict[int, Any]) -> Iterator[None]:
         if not part.holds_objects:
             continue
         contents = part.access.read(part.target)
-        new = {key: substitute(value) for key, value in items_of(contents)}
-        if any(new[key] is not value for key, value in items_of(contents)):
+        new = {key: substitute(value) for key, value in as_dict(contents).items()}
+        if any(new[key] is not value for key, value in as_dict(contents).items()):
             changed.append((part, contents))
             part.access.write(part.target, new if isinstance(contents, dict) else list(new.values()))
     try:

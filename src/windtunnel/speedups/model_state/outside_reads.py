@@ -1,20 +1,13 @@
-"""Finds a pass that reads the clock, a file or the system's random numbers. A record of it would freeze the value."""
+"""Refuses a forward pass that reads the clock, a file or `os.urandom`, as a CUDA graph or a trace would freeze that."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 from windtunnel.speedups.errors import CannotUse
-from windtunnel.speedups.model_state.calls import (
-    call_stack,
-    is_within,
-    module_of,
-    modules_defining,
-    profiling,
-    without_garbage_collection,
-)
+from windtunnel.speedups.model_state.call_tracing import call_stack, is_within, module_of, modules_defining, profiling
+from windtunnel.speedups.model_state.search import is_standard
 from windtunnel.speedups.outside_dynamo import never_compiled
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
@@ -34,7 +27,6 @@ _SOURCES = {
 _NAMES = frozenset(name for _, name in _SOURCES)
 # What these read serves their own records, caches and messages, and does not reach the model.
 _BOOKKEEPING = ("torch", "triton", "windtunnel", "tqdm", "logging", "warnings", "importlib", "_frozen_importlib")
-_READS_FOR_ITS_CALLER = "torch.serialization"
 
 
 @contextmanager
@@ -48,18 +40,19 @@ def refusing_outside_reads(key: str) -> Iterator[None]:
             sources = (_SOURCES.get((module, function.__name__)) for module in modules_defining(function))
             reads.extend(f"{source} with {function.__name__}()" for source in sources if source)
 
-    with without_garbage_collection(), profiling(watch):
+    with profiling(watch):
         yield
     if reads:
         raise CannotUse(key, f"each pass reads {reads[0]}, and a record of the pass would freeze that value")
 
 
 def _is_bookkeeping(frame: FrameType) -> bool:
-    """The nearest caller decides that does not merely pass the value on, as most of the standard library does."""
-    for caller in call_stack(frame):
-        module = module_of(caller)
-        if module != _READS_FOR_ITS_CALLER and is_within(module, _BOOKKEEPING):
+    """Look past `torch.load` and the standard library, which read for their caller, to the code that asked."""
+    for module in map(module_of, call_stack(frame)):
+        if module == "torch.serialization":
+            continue
+        if is_within(module, _BOOKKEEPING):
             return True
-        if module != _READS_FOR_ITS_CALLER and module.partition(".")[0] not in sys.stdlib_module_names:
+        if not is_standard(module):
             return False
     return False

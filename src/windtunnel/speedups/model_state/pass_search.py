@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from windtunnel.speedups.model_state.access import ATTRIBUTES, CLASS, Access, items_of
-from windtunnel.speedups.model_state.holders import holder_of
+from windtunnel.speedups.model_state.access import ATTRIBUTES, CLASS, Access, as_dict
 from windtunnel.speedups.model_state.search import Part, Place, Search, is_internal, names_in
+from windtunnel.speedups.model_state.stdlib_state import holder_of
 
 _ALWAYS_READ = frozenset({"_parameters", "_buffers", "_modules", "training"})  # compiled code reads them unseen
 _COMPUTED_NAMES = frozenset({"getattr", "vars", "attrgetter"})
@@ -49,7 +49,7 @@ class PassSearch(Search):
 
     def _add_part(self, place: Place, target: Any, access: Access) -> None:
         part = self.parts[place] = Part(target, access, access.read(target))
-        self._add(place, [(key, value) for key, value in items_of(part.contents) if self.reads(part, key)])
+        self._add(place, [(key, value) for key, value in as_dict(part.contents).items() if self.reads(part, key)])
 
     def _visit_function(self, place: Place, function: FunctionType) -> None:
         if function.__code__ in self._ran:

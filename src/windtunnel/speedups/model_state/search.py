@@ -22,6 +22,7 @@ from windtunnel.speedups.model_state.access import (
     CLASS,
     Access,
     Contents,
+    as_dict,
     container_access,
     is_numpy,
     value_access,
@@ -97,7 +98,7 @@ class Search:
         contents = access.read(target)
         self.parts[place] = Part(target, access, contents)
         if contents:
-            self._add(place, contents.items() if isinstance(contents, dict) else enumerate(contents))
+            self._add(place, as_dict(contents).items())
 
     def _visit(self, place: Place, found: Any) -> None:
         if id(found) in self.places:
@@ -134,7 +135,7 @@ class Search:
             self._add(place, [("__class__", kind)])
         elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
             self.unreadable.append(place)
-        if container and not _is_standard(kind.__module__):  # a subclass of dict or list may have attributes too
+        if container and not is_standard(kind.__module__):  # a subclass of dict or list may have attributes too
             self._add_part((*place, "__dict__"), found, ATTRIBUTES)
 
     def _visit_class(self, place: Place, found: type) -> None:
@@ -203,10 +204,10 @@ def _is_builtin(kind: type) -> bool:
 
 
 def is_internal(module: str) -> bool:
-    return module.startswith(_INTERNALS) or module.partition(".")[0] == "torch" or _is_standard(module)
+    return module.startswith(_INTERNALS) or module.partition(".")[0] == "torch" or is_standard(module)
 
 
-def _is_standard(module: str) -> bool:
+def is_standard(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
 
@@ -216,4 +217,4 @@ def _has_own_attributes(kind: type) -> bool:
         return True
     if issubclass(kind, nn.Module) and not kind.__module__.startswith(_OUR_WRAPPERS):
         return True
-    return not (_is_standard(kind.__module__) or kind.__module__.startswith(_INTERNALS))
+    return not (is_standard(kind.__module__) or kind.__module__.startswith(_INTERNALS))

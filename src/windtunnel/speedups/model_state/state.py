@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from windtunnel.speedups.model_state.access import Contents, is_numpy, loaded_numpy
+from windtunnel.speedups.model_state.access import as_dict, is_numpy, loaded_numpy
 from windtunnel.speedups.model_state.search import SCALARS, Part, Place, Search
 
 
@@ -90,7 +90,7 @@ class ModelState:
         return torch.equal(tensor.cpu().nan_to_num(), self._values[place].nan_to_num())
 
     def _comparable(self, part: Part) -> dict[Any, Any]:
-        items = _items(part.contents)
+        items = as_dict(part.contents)
         return {key: self._identity(value) if part.holds_objects else value for key, value in items.items()}
 
     def _identity(self, value: Any) -> object:
@@ -121,7 +121,7 @@ def has_changed(part: Part) -> bool:
     now = part.access.read(part.target)
     if not part.holds_objects or not (now and part.contents):
         return now != part.contents
-    before, after = _items(part.contents), _items(now)
+    before, after = as_dict(part.contents), as_dict(now)
     return list(before) != list(after) or any(map(operator.is_not, before.values(), after.values()))
 
 
@@ -134,10 +134,6 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 def describe(place: tuple[Any, ...]) -> str:
     hidden = ("_modules", "_buffers", "_parameters", "<globals>")
     return re.sub(r"^windtunnel_user_\w+\.", "", ".".join(str(step) for step in place if step not in hidden))
-
-
-def _items(contents: Contents) -> dict[Any, Any]:
-    return contents if isinstance(contents, dict) else dict(enumerate(contents))
 
 
 def random_state() -> dict[str, Any]:

@@ -11,14 +11,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
-from windtunnel.speedups.model_state.calls import (
-    call_stack,
-    is_within,
-    module_of,
-    modules_defining,
-    profiling,
-    without_garbage_collection,
-)
+from windtunnel.speedups.model_state.call_tracing import call_stack, is_within, module_of, modules_defining, profiling
 from windtunnel.workloads.script.injected.switches.switch import patch
 
 # Functions that are written in C, by the module that defines them or their class.
@@ -80,7 +73,6 @@ def refusing_outside_writes(refuse: Callable[[str], NoReturn]) -> Iterator[None]
         return own_open(file, mode, *args, **kwargs)
 
     with ExitStack() as stack:
-        stack.enter_context(without_garbage_collection())  # the finaliser of some old loader may write to its workers
         for owner in (builtins, io):  # a profiler does not see a C function's arguments
             patch(stack, owner, "open", partial(watched_open, owner.open))
         stack.callback(outside.clear)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from windtunnel.speedups.model_state.calls import recording_code
+from windtunnel.speedups.model_state.call_tracing import recording_code
 from windtunnel.speedups.model_state.guard import Attribute, Guard
 from windtunnel.speedups.model_state.pass_search import PassSearch
 from windtunnel.speedups.model_state.search import Search

@@ -1,4 +1,4 @@
-"""Watches the functions that a pass calls, through Python's hook for profilers."""
+"""Sees which functions a forward or backward pass calls, with `sys.setprofile`."""
 
 import gc
 import sys
@@ -17,7 +17,7 @@ def recording_code(before_c_call: Callable[[Any], None] | None = None) -> Iterat
     ran: set[CodeType] = set()
 
     def record(frame: FrameType, event: str, function: Any) -> None:
-        if event == "call" and not str(frame.f_globals.get("__name__")).startswith("windtunnel."):
+        if event == "call" and not module_of(frame).startswith("windtunnel."):
             ran.add(frame.f_code)
         elif event == "c_call" and before_c_call is not None:
             before_c_call(function)
@@ -28,8 +28,12 @@ def recording_code(before_c_call: Callable[[Any], None] | None = None) -> Iterat
 
 @contextmanager
 def profiling(watch: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
-    """Show `watch` this thread's calls in the block. A profiler of the script's own goes on afterwards."""
-    profiler = sys.getprofile()
+    """Show `watch` this thread's calls in the block. A profiler of the script's own goes on afterwards.
+
+    The garbage collector is paused, because its finalisers and callbacks would seem to be a part of the pass.
+    """
+    profiler, was_collecting = sys.getprofile(), gc.isenabled()
+    gc.disable()
     sys.setprofile(watch)
     try:
         yield
@@ -38,17 +42,7 @@ def profiling(watch: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
         sys.setprofile(None if is_cprofile else profiler)
         if is_cprofile:
             cast(Any, profiler).enable()
-
-
-@contextmanager
-def without_garbage_collection() -> Iterator[None]:
-    """The collector calls finalisers and callbacks, which a profiler would take for a part of the pass."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
+        if was_collecting:
             gc.enable()
 
 

@@ -1,4 +1,4 @@
-"""Reads what the standard library's objects hold for a script, such as a cache's results or a context variable.
+"""Reads the state inside objects of Python's standard library, such as an `lru_cache` or a `ContextVar`.
 
 A pass only reads these, so they are watched for the script's changes and never put back.
 """
