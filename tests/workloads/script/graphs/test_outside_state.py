@@ -2,6 +2,7 @@
 
 import configparser
 import contextvars
+import ctypes
 import datetime
 import functools
 import gc
@@ -14,10 +15,13 @@ import weakref
 from array import array
 from types import MappingProxyType
 
+import markupsafe
 import numpy as np
 import pytest
 import torch
+import torchvision
 from script_loops import Net, assert_replayed, squared, train
+from sklearn.utils import murmurhash3_32
 from timm.layers import config as timm_config
 
 
@@ -200,3 +204,29 @@ def test_a_callback_that_times_the_garbage_collector_is_no_part_of_the_pass(devi
         assert_replayed(same_as_eager(lambda: train(Net(body), device)), 6, 1)
     finally:
         gc.callbacks.pop()
+
+
+torch.library.define("outside_state::copy", "(Tensor features) -> Tensor")
+torch.library.impl("outside_state::copy", "default", torch.clone)
+C_LIBRARY = ctypes.CDLL(None)
+EXTENSIONS = {
+    "C function": lambda x: len(markupsafe.escape("a")),
+    "operator": lambda x: torch.ops.outside_state.copy(x),
+    "ctypes": lambda x: C_LIBRARY.abs(-1),
+    "Cython": lambda x: 1 + 0 * murmurhash3_32(0),
+}
+
+
+@pytest.mark.parametrize("kind", EXTENSIONS)
+def test_a_pass_that_calls_a_compiled_extension_stays_eager(device, same_as_eager, kind):
+    run = same_as_eager(lambda: train(Net(lambda net, x: net.plain(x) * EXTENSIONS[kind](x)), device))
+    assert not run.graph.acted and "compiled extension" in run.graph.detail, run.graph.detail
+
+
+def test_the_operators_of_pytorch_and_torchvision_are_no_extension(device, same_as_eager):
+    def body(model, features):
+        boxes = features.new_ones(1, 5).triu(3)
+        pooled = torchvision.ops.roi_align(features.new_ones(1, 1, 6, 4), boxes, 1).view(1, 1)
+        return torch.ops.aten.mul(model.plain(features), pooled)
+
+    assert_replayed(same_as_eager(lambda: train(Net(body), device)), 6, 1)

@@ -95,6 +95,7 @@ class FindingConstants(TorchFunctionMode):
         self.still_alive: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # of those that need no gradient
         self.other_transfer: str | None = None
         self.reads_gradients = False
+        self.compiled_modules: set[str] = set()  # of the C functions and the operators that were called
         self._device, self._generator = device, generator_of(device)
         self._constants = _ConstantMemory()
 
@@ -105,6 +106,8 @@ class FindingConstants(TorchFunctionMode):
         self.reads_gradients |= name == "__get__" and getattr(function.__self__, "__name__", "") == "grad"
         if name in _EXPORTS or isinstance(function, _OPERATORS):
             self._constants.forget(*given)
+        if isinstance(function, _OPERATORS):
+            self.compiled_modules.add(function.__module__)
         is_constant = all(map(self._is_constant, given))
         drawn = self._generator.get_state() if is_constant else None
         result = function(*args, **(kwargs or {}))
@@ -131,6 +134,7 @@ class FindingConstants(TorchFunctionMode):
         """An extension may write to any tensor, since neither its arguments nor its writes can be seen."""
         if function.__module__ and function.__module__.partition(".")[0] not in _NOT_EXTENSIONS:
             self._constants.clear()
+            self.compiled_modules.add(function.__module__)
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)

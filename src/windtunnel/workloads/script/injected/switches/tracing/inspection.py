@@ -72,7 +72,8 @@ class Inspection:
         if not (has_python and leaves):
             return set()
         roots = [one for one in results if one.requires_grad]
-        with torch.autograd.set_multithreading_enabled(False), recording_code() as ran:  # which sees only this thread
+        recording = recording_code(self.constants.before_c_call)  # which sees only this thread
+        with torch.autograd.set_multithreading_enabled(False), recording as ran:
             differentiate(roots, distinct_tensors(leaves), map(torch.ones_like, roots), retain_graph=True)
         return ran
 
