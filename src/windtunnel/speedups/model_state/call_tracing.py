@@ -12,13 +12,15 @@ from typing import Any, cast
 def recording_code(before_c_call: Callable[[Any], None] | None = None) -> Iterator[set[CodeType]]:
     """Collect the code of the model's own and PyTorch's functions that this thread runs in the block.
 
-    A function that is written in C has no code to collect, and is given to `before_c_call`.
+    A function that is written in C has no code to collect, and is given to `before_c_call`. So is any of `torch.ops`.
     """
     ran: set[CodeType] = set()
 
     def record(frame: FrameType, event: str, function: Any) -> None:
         if event == "call" and not module_of(frame).startswith("windtunnel."):
             ran.add(frame.f_code)
+            if before_c_call is not None and (module_of(frame), frame.f_code.co_name) == ("torch._ops", "__call__"):
+                before_c_call(frame.f_locals["self"])
         elif event == "c_call" and before_c_call is not None:
             before_c_call(function)
 

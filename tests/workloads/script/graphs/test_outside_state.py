@@ -15,6 +15,7 @@ import weakref
 from array import array
 from types import MappingProxyType
 
+import kiwisolver
 import markupsafe
 import numpy as np
 import pytest
@@ -209,9 +210,11 @@ def test_a_callback_that_times_the_garbage_collector_is_no_part_of_the_pass(devi
 torch.library.define("outside_state::copy", "(Tensor features) -> Tensor")
 torch.library.impl("outside_state::copy", "default", torch.clone)
 C_LIBRARY = ctypes.CDLL(None)
+C_OBJECT = kiwisolver.Variable()
 EXTENSIONS = {
     "C function": lambda x: len(markupsafe.escape("a")),
     "operator": lambda x: torch.ops.outside_state.copy(x),
+    "method of a C class": lambda x: 1 + C_OBJECT.value(),
     "ctypes": lambda x: C_LIBRARY.abs(-1),
     "Cython": lambda x: 1 + 0 * murmurhash3_32(0),
 }
@@ -221,6 +224,29 @@ EXTENSIONS = {
 def test_a_pass_that_calls_a_compiled_extension_stays_eager(device, same_as_eager, kind):
     run = same_as_eager(lambda: train(Net(lambda net, x: net.plain(x) * EXTENSIONS[kind](x)), device))
     assert not run.graph.acted and "compiled extension" in run.graph.detail, run.graph.detail
+
+
+@torch.library.custom_op("outside_state::double", mutates_args=())
+def double(gradient: torch.Tensor) -> torch.Tensor:
+    return 2 * gradient
+
+
+@pytest.mark.parametrize("operator", [torch.ops.outside_state.copy, double], ids=["torch.ops", "custom_op"])
+def test_an_operator_that_only_the_backward_pass_calls_is_an_extension_too(device, same_as_eager, operator):
+    class ChangedGradient(torch.autograd.Function):
+        forward = staticmethod(lambda context, features: features.clone())
+        backward = staticmethod(lambda context, gradient: operator(gradient))
+
+    run = same_as_eager(lambda: train(Net(lambda net, x: ChangedGradient.apply(net.plain(x))), device))
+    assert not run.graph.acted and "compiled extension (outside_state)" in run.graph.detail, run.graph.detail
+
+
+def test_the_compiled_classes_of_pytorch_and_numpy_are_no_extension(device, same_as_eager):
+    def body(model, features):
+        return model.plain(features) * model.scales[0] * model.kind.isSubtypeOf(model.kind)
+
+    held = {"scales": np.ones(1, np.float32), "kind": torch._C.IntType.get()}
+    assert_replayed(same_as_eager(lambda: train(Net(body, **held), device)), 6, 1)
 
 
 def test_the_operators_of_pytorch_and_torchvision_are_no_extension(device, same_as_eager):

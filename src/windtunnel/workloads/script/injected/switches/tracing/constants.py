@@ -106,8 +106,6 @@ class FindingConstants(TorchFunctionMode):
         self.reads_gradients |= name == "__get__" and getattr(function.__self__, "__name__", "") == "grad"
         if name in _EXPORTS or isinstance(function, _OPERATORS):
             self._constants.forget(*given)
-        if isinstance(function, _OPERATORS):
-            self.compiled_modules.add(function.__module__)
         is_constant = all(map(self._is_constant, given))
         drawn = self._generator.get_state() if is_constant else None
         result = function(*args, **(kwargs or {}))
@@ -132,7 +130,9 @@ class FindingConstants(TorchFunctionMode):
 
     def before_c_call(self, function: Any) -> None:
         """An extension may write to any tensor, since neither its arguments nor its writes can be seen."""
-        if function.__module__ and function.__module__.partition(".")[0] not in _NOT_EXTENSIONS:
+        if isinstance(function, _OPERATORS):  # whose arguments `__torch_function__` sees
+            self.compiled_modules.add(function.__module__)
+        elif function.__module__ and function.__module__.partition(".")[0] not in _NOT_EXTENSIONS:
             self._constants.clear()
             self.compiled_modules.add(function.__module__)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable, Iterator
+from functools import cache
+from types import MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 from windtunnel.speedups.model_state.call_tracing import is_within
@@ -11,21 +13,32 @@ from windtunnel.speedups.model_state.search import is_standard
 
 # What these launch depends only on their arguments and on PyTorch's settings. Triton builds the last two modules.
 _STATELESS = ("torch", "numpy", "torchvision", "triton", "__triton_launcher", "cuda_utils")
+_BINDINGS = "pybind11_builtins"  # has the base classes of all that pybind11 exposes, PyTorch's classes included
 _OPERATORS = "torch._ops."  # an operator's module is this and its namespace
 _PYTORCHS_NAMESPACES = ("aten", "prims", "profiler", "c10d", "_c10d_functional")
 
 
 def extensions_among(called_modules: Iterable[str], reachable: Iterable[Any]) -> list[str]:
     """`called_modules` are those of the C functions and operators that the pass called, and `reachable` its objects."""
-    names = {module.removeprefix(_OPERATORS) for module in called_modules if not is_standard(module)}
-    names.update(_unseen_by_profilers(reachable))
-    return sorted(name for name in names if not is_within(name, (*_STATELESS, *_PYTORCHS_NAMESPACES)))
+    modules = {*called_modules, *_compiled_objects(reachable)}
+    names = {module.removeprefix(_OPERATORS) for module in modules if not is_standard(module)}
+    return sorted(name for name in names if not is_within(name, (*_STATELESS, *_PYTORCHS_NAMESPACES, _BINDINGS)))
 
 
-def _unseen_by_profilers(objects: Iterable[Any]) -> Iterator[str]:
+def _compiled_objects(objects: Iterable[Any]) -> Iterator[str]:
+    """Name the extensions that these objects belong to. A profiler does not see every use of such an object."""
     for one in objects:
         kind = type(one)
         if issubclass(kind, (ctypes.CDLL, ctypes._CFuncPtr)) or kind.__module__ in ("_cffi_backend", "cffi.api"):  # type: ignore[attr-defined]
             yield "a C library"
         elif kind.__name__ == "cython_function_or_method":
             yield str(one.__module__)
+        else:
+            yield from (str(base.__module__) for base in kind.__mro__ if _is_compiled(base))
+
+
+@cache
+def _is_compiled(kind: type) -> bool:
+    """Whether the class is written in C, so that an object's contents are hidden from a search of its attributes."""
+    methods = (one for one in vars(kind).values() if type(one) in (MethodDescriptorType, WrapperDescriptorType))
+    return type(kind).__name__ == "pybind11_type" or any(method.__objclass__ is kind for method in methods)
