@@ -1,9 +1,9 @@
 r"""What `windtunnel tune` gains on unchanged scripts, beside torch.compile on all of them.
 
-    python benchmarks/scripts.py commands.json [--only NAME...] [--repeats 3] [--compile-repeats 3] [--out DIR]
+    python benchmarks/scripts.py commands.json [--only NAME...] [--compile-repeats 3] [--out DIR]
 
 The file is a list of scripts, which are measured where they lie. `folder` is relative to the file. `minimize` or
-`maximize`, and `tolerance`, are optional:
+`maximize`, `tolerance` and `repeats` are optional, and are passed to `tune`:
 
     [{"name": "gpt", "folder": "gpt", "command": "python train.py --steps 2000", "minimize": "val loss (\\S+)"}]
 
@@ -55,6 +55,7 @@ class Script(Frozen):
     minimize: str | None = None
     maximize: str | None = None
     tolerance: str | None = None
+    repeats: int | None = None
 
 
 class Result(Frozen):
@@ -80,9 +81,9 @@ def ratios(own: Sequence[Trial], reference: Sequence[Trial]) -> dict[str, list[f
     }
 
 
-def tune(script: Script, repeats: str | None, out: Path) -> dict[str, Any]:
-    given = script.model_dump(include={"minimize", "maximize", "tolerance"}, exclude_none=True)
-    words = [f"--{option}={value}" for option, value in (given | {"repeats": repeats, "out": out}).items() if value]
+def tune(script: Script, out: Path) -> dict[str, Any]:
+    given = script.model_dump(exclude={"name", "folder", "command"}, exclude_none=True)
+    words = [f"--{option}={value}" for option, value in (given | {"out": out}).items()]
     command = [sys.executable, "-P", "-m", "windtunnel", "tune", *words, "--", *shlex.split(script.command)]
     if status := subprocess.run(command, cwd=script.folder, check=False).returncode:
         return {"remark": f"failed with status {status}"}
@@ -174,7 +175,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path)
     parser.add_argument("--only", nargs="*", metavar="NAME", help="measure only these scripts")
-    parser.add_argument("--repeats", help="rounds of `tune`, or auto; by default it chooses")
     parser.add_argument("--compile-repeats", default="3", help="rounds of torch.compile; 0 leaves it out")
     parser.add_argument("--out", type=Path, default=Path("results/scripts"))
     options = parser.parse_args()
@@ -187,9 +187,7 @@ def main() -> None:
     hardware = f"{machine.gpus[0].name if machine.gpus else machine.cpu} with {machine.cores} cores"
     out.mkdir(parents=True, exist_ok=True)
     log.touch()
-    contenders: dict[str, Callable[[Script], dict[str, Any]]] = {
-        "tune": lambda script: tune(script, options.repeats, out / script.name)
-    }
+    contenders: dict[str, Callable[[Script], dict[str, Any]]] = {"tune": lambda script: tune(script, out / script.name)}
     if options.compile_repeats != "0":
         contenders["compile"] = lambda script: blanket_compile(script, options.compile_repeats)
     for script in scripts:
