@@ -1,15 +1,15 @@
 r"""What `windtunnel tune` gains on unchanged scripts, beside torch.compile on all of them.
 
-    python benchmarks/scripts.py commands.json [--only NAME...] [--compile-repeats 3] [--out DIR]
+    python benchmarks/scripts.py commands.json [--only NAME...] [--contenders tune compile] [--out DIR]
 
 The file is a list of scripts, which are measured where they lie. `folder` is relative to the file. `minimize` or
 `maximize`, `tolerance` and `repeats` are optional, and are passed to `tune`:
 
     [{"name": "gpt", "folder": "gpt", "command": "python train.py --steps 2000", "minimize": "val loss (\\S+)"}]
 
-Each ratio is over the script as written, in the round with the same seed. A script for which `tune` says to run it as
-written counts as exactly 1. `compile` is train.compile=true, with an empty cache. Its runs follow those of `tune`, and
-are not interleaved with the reference's.
+Each ratio of `tune` is over the script as written, in the round with the same seed. A script for which `tune` says to
+run it as written counts as exactly 1. `compile` is one run with train.compile=true and an empty cache. A host's speed
+changes within minutes, so its ratio is over the last run as written: that of `tune`'s last round, or else a new one.
 
 Every result is appended to results.jsonl in --out as soon as it is known. The table has the latest of each, also from
 earlier runs, so a long list can be measured in parts. `--only` without a name prints just the table.
@@ -23,6 +23,8 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,7 @@ from windtunnel.system.project import Project
 from windtunnel.workloads.script.verdicts import switch_outcomes, training_of
 
 TARGETS = {"steps_per_second": 2.5, "total_time": 1.7}  # for the geometric means of `tune`
+CONTENDERS = ("tune", "compile")
 UNCHANGED = [1.0, 1.0]  # the ratios of a script to itself, which have no spread
 
 
@@ -70,9 +73,13 @@ class Result(Frozen):
     remark: str = ""
 
 
-def ratios(own: Sequence[Trial], reference: Sequence[Trial]) -> dict[str, list[float]]:
-    by_seed = {trial.seed: trial for trial in reference if trial.status == "ok"}
-    pairs = [(trial, by_seed[trial.seed]) for trial in own if trial.status == "ok" and trial.seed in by_seed]
+def ratios_by_seed(own: Sequence[Trial], reference: Sequence[Trial]) -> dict[str, list[float]]:
+    return ratios([(ours, theirs) for ours in own for theirs in reference if ours.seed == theirs.seed])
+
+
+def ratios(pairs: Sequence[tuple[Trial, Trial]]) -> dict[str, list[float]]:
+    """The second of each pair is the script as written."""
+    pairs = [pair for pair in pairs if all(trial.status == "ok" for trial in pair)]
     rates = [[training and training.steps_per_second for training in map(training_of, pair)] for pair in pairs]
     return {
         "steps_per_second": [ours / theirs for ours, theirs in rates if ours and theirs],
@@ -100,30 +107,38 @@ def outcome_of_tune(out: Path) -> dict[str, Any]:
         trials.setdefault(trial.variant, []).append(trial)
     reference = trials.pop(REFERENCE)
     if record["chosen"] is None:
-        tried = {name: ratios(own, reference)["total_time"] for name, own in sorted(trials.items())}
+        tried = {name: ratios_by_seed(own, reference)["total_time"] for name, own in sorted(trials.items())}
         gains = ", ".join(f"{name} {geometric_mean([rounds])}" for name, rounds in tried.items() if rounds)
-        return ratios(reference, reference) | unchanged | {"remark": f"run it as written; not confirmed: {gains}"}
+        remark = f"run it as written; not confirmed: {gains}"
+        return ratios_by_seed(reference, reference) | unchanged | {"remark": remark}
     switches = " ".join(f"{key.removeprefix('train.')}={value}" for key, value in record["overrides"].items())
     verdict = results.summary.variant(record["chosen"]).metric_verdict
-    return ratios(trials[record["chosen"]], reference) | {
+    return ratios_by_seed(trials[record["chosen"]], reference) | {
         "remark": f"{switches}; {f'metric {verdict}' if verdict else 'no metric'}"
     }
 
 
-def blanket_compile(script: Script, repeats: str) -> dict[str, Any]:
-    """The reference has a study of its own, so that the trials which `tune` stored serve without re-timing."""
+def last_as_written(trials: Sequence[Trial], since: datetime) -> Trial | None:
+    started = {datetime.fromisoformat(one.origin.started): one for one in trials if one.variant == REFERENCE}
+    return started[max(started)] if started and max(started) >= since else None
+
+
+def blanket_compile(script: Script, out: Path, since: datetime) -> dict[str, Any]:
+    """`out` may hold the results of `tune`. Its trials from before `since` are too old to compare with."""
     project, command = Project(script.folder, script.folder), shlex.join(shlex.split(script.command))
     metric = script.minimize, script.maximize, script.tolerance
-    params = script_params(command, ["measure.warm_up=false"], *metric, repeats, str(FIRST_TIMEOUT))
+    params = script_params(command, ["measure.warm_up=false"], *metric, "1", str(FIRST_TIMEOUT))
 
-    def trials_of(name: str, overrides: dict[str, Any]) -> list[Trial]:
+    def run(name: str, overrides: dict[str, Any]) -> Trial:
         study = Study("blanket-compile", "How fast is it?", name, False, (Entry(name, overrides, {}),))
-        return stages.train(make_plan(params, probe(), project, study), project)
+        return stages.train(make_plan(params, probe(), project, study), project, fresh=True)[0]
 
-    reference, own = trials_of(REFERENCE, {}), trials_of("compile", {"train.compile": True})
-    remarks: list[str] = [trial.status for trial in own if trial.status != "ok"]
-    remarks += [outcome.reason for trial in own for outcome in switch_outcomes(trial) if not outcome.acted]
-    return ratios(own, reference) | {"remark": remarks[0][:100] if remarks else ""}
+    earlier = read_results(out).trials if (out / "summary.json").exists() else ()
+    reference = last_as_written(earlier, since) or run(REFERENCE, {})
+    own = run("compile", {"train.compile": True})
+    reasons = [outcome.reason for outcome in switch_outcomes(own) if not outcome.acted]
+    remark = own.status if own.status != "ok" else next(iter(reasons), "")
+    return ratios([(own, reference)]) | {"remark": remark[:100]}
 
 
 def geometric_mean(scripts: Sequence[Sequence[float]]) -> str:
@@ -143,7 +158,7 @@ def geometric_mean(scripts: Sequence[Sequence[float]]) -> str:
 def table(results: Sequence[Result], names: Sequence[str]) -> list[str]:
     latest = {(result.contender, result.script): result for result in results}
     lines = []
-    for contender in ("tune", "compile"):
+    for contender in CONTENDERS:
         own = [latest[contender, name] for name in names if (contender, name) in latest]
         timed = [result for result in own if result.steps_per_second]
         hardware = ", ".join(sorted({result.hardware for result in own})) or "nothing yet"
@@ -175,7 +190,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path)
     parser.add_argument("--only", nargs="*", metavar="NAME", help="measure only these scripts")
-    parser.add_argument("--compile-repeats", default="3", help="rounds of torch.compile; 0 leaves it out")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--out", type=Path, default=Path("results/scripts"))
     options = parser.parse_args()
     scripts, out = read_scripts(options.file), options.out.resolve()
@@ -187,16 +202,17 @@ def main() -> None:
     hardware = f"{machine.gpus[0].name if machine.gpus else machine.cpu} with {machine.cores} cores"
     out.mkdir(parents=True, exist_ok=True)
     log.touch()
-    contenders: dict[str, Callable[[Script], dict[str, Any]]] = {"tune": lambda script: tune(script, out / script.name)}
-    if options.compile_repeats != "0":
-        contenders["compile"] = lambda script: blanket_compile(script, options.compile_repeats)
-    for script in scripts:
-        for contender, measure in contenders.items():
-            if options.only is None or script.name in options.only:
-                print(f"\n{script.name}: {contender}", flush=True)
-                result = Result(script=script.name, contender=contender, hardware=hardware, **measure(script))
-                with log.open("a") as file:
-                    file.write(f"{result.model_dump_json()}\n")
+    began = datetime.now(UTC)
+    measure: dict[str, Callable[[Script], dict[str, Any]]] = {
+        "tune": lambda script: tune(script, out / script.name),
+        "compile": lambda script: blanket_compile(script, out / script.name, began),
+    }
+    for script, contender in product(scripts, CONTENDERS):
+        if contender in options.contenders and (options.only is None or script.name in options.only):
+            print(f"\n{script.name}: {contender}", flush=True)
+            result = Result(script=script.name, contender=contender, hardware=hardware, **measure[contender](script))
+            with log.open("a") as file:
+                file.write(f"{result.model_dump_json()}\n")
     print(*table([Result.model_validate_json(line) for line in log.read_text().splitlines()], names), sep="\n")
 
 

@@ -2,10 +2,14 @@
 
 import math
 import runpy
+from datetime import datetime
 
 import pytest
+from builders import make_trial, make_variant
 from programs import ROOT
 from scipy import stats
+
+from windtunnel.study.store.records import Origin
 
 
 @pytest.fixture(scope="module")
@@ -29,3 +33,17 @@ def test_the_table_has_the_latest_results_counts_no_gain_as_one_and_shows_what_i
     results = [result("a", [9, 9]), result("a", [4, 4]), result("b", benchmark["UNCHANGED"]), result("c", [], "failed")]
     lines = [" ".join(line.split()) for line in benchmark["table"](results, ["a", "b", "c", "d"])]
     assert {"a 4.00x 4.00x", "c - - failed", "geometric mean 2.00x 2.00x of 2 of the 4 scripts"} <= set(lines)
+
+
+def test_compiling_is_compared_with_the_last_run_as_written_and_never_with_an_earlier_commands(benchmark):
+    def at(minute):
+        return f"2026-01-01T12:{minute}:00+00:00"
+
+    def trial(name, seed, minute):
+        origin = Origin(started=at(minute), sitting="one", study="tune", overrides={})
+        return make_trial(make_variant(name), seed, origin=origin)
+
+    trials = [trial("as-written", 0, 10), trial("as-written", 2, 14), trial("as-written", 1, 12), trial("tuned", 2, 15)]
+    assert benchmark["last_as_written"](trials, datetime.fromisoformat(at(11))).seed == 2
+    assert benchmark["last_as_written"](trials, datetime.fromisoformat(at(15))) is None
+    assert benchmark["last_as_written"]([], datetime.fromisoformat(at(15))) is None
