@@ -17,6 +17,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from windtunnel.speedups.model_state.access import ATTRIBUTES, Access, Contents
+from windtunnel.speedups.model_state.call_tracing import is_within
 
 _WITH_ATTRIBUTES = (
     *(threading.local, threading.Event, type(os.environ), configparser.RawConfigParser, configparser.SectionProxy),
@@ -24,6 +25,11 @@ _WITH_ATTRIBUTES = (
 )
 _WITH_BYTES = (array, ctypes._SimpleCData, ctypes.Array)
 _SHARED_VALUES = "multiprocessing.sharedctypes"
+# The objects of these modules are too large to compare before each call, or can't be read without changing them.
+_UNWATCHABLE = (
+    *("mmap", "queue", "_queue", "asyncio.queues", "xml", "shelve", "dbm"),
+    *(f"multiprocessing.{name}" for name in ("synchronize", "queues", "connection", "managers", "shared_memory")),
+)
 
 
 class Holder(NamedTuple):
@@ -48,6 +54,12 @@ def holder_of(found: Any) -> Holder | None:
     if kind is weakref.ref:
         return Holder(_reading(lambda one: [one()]))
     return None
+
+
+def is_unwatchable(found: Any) -> bool:
+    return type(found) is memoryview or any(
+        is_within(str(kind.__module__), _UNWATCHABLE) for kind in type(found).__mro__
+    )
 
 
 def _cached_results(function: Any) -> Holder:

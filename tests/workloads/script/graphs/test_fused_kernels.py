@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from PIL import Image
 from script_loops import Net, conv_net, gradient_penalty, squared, train
 from torch import nn
 
@@ -51,6 +52,24 @@ def test_it_trains_as_eager_and_follows_a_changed_attribute(cpu, same_as_eager):
     result = same_as_eager(script, 1e-3, fused_kernels=True).results["fused_kernels"]
     assert (result.detail, result.dropped) == ("Scaled: kernels ran in place of 1 of its layers", False)
     assert b"windtunnel" not in saved.getvalue()
+
+
+def test_a_trace_does_not_freeze_a_value_inside_an_extension(cpu, same_as_eager):
+    class ScaledByPixel(Scaled):
+        def forward(self, images):
+            return super().forward(images) * self.image.getpixel((0, 0))
+
+    def loss_of(model, batch, step):
+        model.image.putpixel((0, 0), 1 if step < 2 else 2)
+        return squared(model, batch, step)
+
+    def script():
+        model = ScaledByPixel()
+        model.image = Image.new("L", (1, 1), 1)
+        return train(model, cpu, loss_of, steps=4, shape=IMAGES)
+
+    result = same_as_eager(script, 1e-3, fused_kernels=True).results["fused_kernels"]
+    assert not result.acted and "compiled extension" in result.detail, result.detail
 
 
 class LayerNorm(nn.Module):

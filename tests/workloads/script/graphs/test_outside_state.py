@@ -7,13 +7,17 @@ import datetime
 import functools
 import gc
 import logging
+import mmap
 import multiprocessing
 import os
+import queue
 import threading
 import time
 import weakref
 from array import array
+from operator import setitem
 from types import MappingProxyType
+from xml.etree.ElementTree import Element
 
 import kiwisolver
 import markupsafe
@@ -21,6 +25,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from PIL import Image
 from script_loops import Net, assert_replayed, squared, train
 from sklearn.utils import murmurhash3_32
 from timm.layers import config as timm_config
@@ -142,6 +147,36 @@ def test_a_change_outside_the_model_leads_to_a_new_capture(device, same_as_eager
         return train(Net(lambda net, x: net.plain(x) * read()), device, loss_of)
 
     assert_replayed(same_as_eager(script), 4, 2)
+
+
+# How to make each, how to read 0 from it, and how to change that to 1.
+HIDDEN = {
+    "Pillow": (lambda: Image.new("L", (1, 1)), lambda one: one.getpixel((0, 0)), lambda one: one.putpixel((0, 0), 1)),
+    "mmap": (lambda: mmap.mmap(-1, 1), lambda one: one[0], lambda one: setitem(one, 0, 1)),
+    "memoryview": (lambda: memoryview(bytearray(1)), lambda one: one[0], lambda one: setitem(one, 0, 1)),
+    "Queue": (queue.Queue, lambda one: one.qsize(), lambda one: one.put(1)),
+    "SimpleQueue": (queue.SimpleQueue, lambda one: one.qsize(), lambda one: one.put(1)),
+    "XML": (lambda: Element("options"), len, lambda one: one.append(Element("late"))),
+    "process event": (multiprocessing.Event, lambda one: one.is_set(), lambda one: one.set()),
+}
+
+
+@pytest.mark.parametrize("holder", HIDDEN)
+def test_a_pass_that_reads_an_object_whose_contents_are_hidden_stays_eager(device, same_as_eager, holder):
+    make, read, change = HIDDEN[holder]
+
+    def script():
+        held = make()
+
+        def loss_of(model, batch, step):
+            if step == 5:
+                change(held)
+            return squared(model, batch, step)
+
+        return train(Net(lambda net, x: net.plain(x) * (1 + read(held))), device, loss_of)
+
+    run = same_as_eager(script)
+    assert not run.graph.acted and "could change unseen" in run.graph.detail, run.graph.detail
 
 
 def test_a_cache_may_get_further_entries(device, same_as_eager):

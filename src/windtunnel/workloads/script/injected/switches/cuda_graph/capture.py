@@ -28,7 +28,6 @@ from windtunnel.workloads.script.injected.switches.side_effects.rehearsal import
 from windtunnel.workloads.script.injected.switches.switch import Call, Forward
 from windtunnel.workloads.script.injected.switches.tracing.constants import UsingConstants, generator_of
 from windtunnel.workloads.script.injected.switches.tracing.dependencies import Pattern
-from windtunnel.workloads.script.injected.switches.tracing.extensions import extensions_among
 from windtunnel.workloads.script.injected.switches.tracing.inspection import RETAINS_GRADIENTS, Inspection
 from windtunnel.workloads.script.injected.switches.tracing.signature import Opaque, signature
 from windtunnel.workloads.script.injected.switches.tracing.tensors import distinct_tensors, replaced, walk_graph
@@ -174,8 +173,8 @@ class _Capture:
             self._eager_pass()
         if changed := guard.first_change():
             raise CannotUse(KEY, f"each pass changes {changed}, which a graph would freeze")
-        if used := extensions_among(self._inspection.constants.compiled_modules, self._found.objects.values()):
-            raise CannotUse(KEY, f"it uses a compiled extension ({used[0]}), whose state could change unseen")
+        if reason := self._inspection.hidden_state(self._found):
+            raise CannotUse(KEY, reason)
         if self._describe_arguments() != arguments:
             raise CannotUse(KEY, "it changes its inputs in place")
         free, total = self._gpu.free_and_total_bytes()

@@ -1,12 +1,15 @@
-"""Finds the C, C++ and Cython extensions that a forward pass calls. A CUDA graph would freeze any state inside one."""
+"""Finds the C, C++ and Cython extensions that a pass uses. A CUDA graph or a trace would freeze the state in one."""
 
 from __future__ import annotations
 
+import builtins
 import ctypes
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Iterable, Iterator, MappingView
 from functools import cache
-from types import MethodDescriptorType, WrapperDescriptorType
 from typing import Any
+
+from torch.autograd.graph import Node
 
 from windtunnel.speedups.model_state.call_tracing import is_within
 from windtunnel.speedups.model_state.search import is_standard
@@ -14,6 +17,9 @@ from windtunnel.speedups.model_state.search import is_standard
 # What these launch depends only on their arguments and on PyTorch's settings. Triton builds the last two modules.
 _STATELESS = ("torch", "numpy", "torchvision", "triton", "__triton_launcher", "cuda_utils")
 _BINDINGS = "pybind11_builtins"  # has the base classes of all that pybind11 exposes, PyTorch's classes included
+_C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_PYTHONS_CLASSES = {one.__name__ for module in (builtins, types) for one in vars(module).values() if type(one) is type}
+_FUNCTION_PARTS = ("PyCapsule", "instancemethod", "builtin_method")  # Python's own too, but it exports none of them
 _OPERATORS = "torch._ops."  # an operator's module is this and its namespace
 _PYTORCHS_NAMESPACES = ("aten", "prims", "profiler", "c10d", "_c10d_functional")
 
@@ -34,11 +40,18 @@ def _compiled_objects(objects: Iterable[Any]) -> Iterator[str]:
         elif kind.__name__ == "cython_function_or_method":
             yield str(one.__module__)
         else:
-            yield from (str(base.__module__) for base in kind.__mro__ if _is_compiled(base))
+            yield from (_module_of(base) for base in kind.__mro__ if _is_compiled(base))
+
+
+@cache
+def _module_of(kind: type) -> str:
+    """A C class that names no module, as Pillow's images and autograd's nodes do, claims to be one of the builtins."""
+    is_known = kind.__name__ in (*_PYTHONS_CLASSES, *_FUNCTION_PARTS) or issubclass(kind, (Iterator, MappingView, Node))
+    return kind.__name__ if kind.__module__ == "builtins" and not is_known else str(kind.__module__)
 
 
 @cache
 def _is_compiled(kind: type) -> bool:
     """Whether the class is written in C, so that an object's contents are hidden from a search of its attributes."""
-    methods = (one for one in vars(kind).values() if type(one) in (MethodDescriptorType, WrapperDescriptorType))
+    methods = (one for one in vars(kind).values() if type(one) in _C_METHODS)
     return type(kind).__name__ == "pybind11_type" or any(method.__objclass__ is kind for method in methods)
