@@ -2,9 +2,14 @@
 
 import ctypes
 import itertools
+import multiprocessing
+import queue
 import random
+import threading
 import time
+from array import array
 from collections import defaultdict, deque
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -38,6 +43,11 @@ def ramp(steps):
 def counted(holder, key):
     holder[key] += 1
     return ramp(holder[key])
+
+
+def added_to(counter):
+    counter.value += 1
+    return counter.value
 
 
 def in_attribute(classes):
@@ -87,6 +97,28 @@ def in_slots(classes):
 
 def in_array(classes):
     return Scaled(classes, lambda model, _: float(counted(model.steps, 0)), steps=np.zeros(1))
+
+
+def in_typed_array(classes):
+    return Scaled(classes, lambda model, _: model.steps.append(1) or ramp(len(model.steps)), steps=array("i"))
+
+
+def in_thread_local(classes):
+    local = threading.local()
+    local.steps = 0
+    return Scaled(classes, lambda model, _: counted(vars(model.local), "steps"), local=local)
+
+
+def in_c_integer(classes):
+    return Scaled(classes, lambda model, _: ramp(added_to(model.steps)), steps=ctypes.c_int(0))
+
+
+def in_context_variable(classes):
+    def factor(model, _):
+        model.steps.set(model.steps.get() + 1)
+        return ramp(model.steps.get())
+
+    return Scaled(classes, factor, steps=ContextVar("steps", default=0))
 
 
 def in_cpu_tensor(classes):
@@ -181,12 +213,22 @@ CHANGING = [
     *("in_attribute", "in_dict", "in_list", "in_deque", "in_set", "in_namespace", "in_slots", "in_array"),
     *("running_mean", "rebound_buffer", "numpy_generator", "legacy_numpy_generator", "python_generator"),
     *("torch_generator", "in_closure", "in_default_argument", "in_hook", "in_global", "in_global_dict", "in_class"),
-    *("alternating", "in_cpu_tensor"),
+    *("alternating", "in_typed_array", "in_thread_local", "in_c_integer", "in_context_variable", "in_cpu_tensor"),
 ]
 
 
 def in_iterator(classes):
     return Scaled(classes, lambda model, _: ramp(next(model.steps)), steps=itertools.count(1))
+
+
+def in_shared_value(classes):
+    """The logits change only after more passes than the warm-up compares."""
+    steps = multiprocessing.Value("i", 0)
+    return Scaled(classes, lambda model, _: 1.0 if added_to(model.steps) < 100 else 0.5, steps=steps)
+
+
+def in_queue(classes):
+    return Scaled(classes, lambda model, _: model.steps.put(1) or ramp(model.steps.qsize()), steps=queue.Queue())
 
 
 def making_objects(classes):

@@ -30,7 +30,7 @@ def passes(model, count=3):
     return torch.stack([model(IMAGES).detach() for _ in range(count)])
 
 
-@pytest.mark.parametrize("name", [*CHANGING[:-1], "in_iterator", "making_objects"])
+@pytest.mark.parametrize("name", [*CHANGING[:-1], "in_shared_value", "in_iterator", "in_queue", "making_objects"])
 def test_each_pass_is_seen_to_change_the_state(name):
     model = build(name)
     passes(model)
@@ -120,7 +120,13 @@ def test_what_did_not_change_is_not_saved():
 
 
 @pytest.mark.parametrize(
-    ("name", "why"), [("in_iterator", "model.steps is an iterator"), ("making_objects", "Counter")]
+    ("name", "why"),
+    [
+        ("in_iterator", "model.steps is an iterator"),
+        ("in_queue", "model.steps is an object of type Queue"),
+        ("making_objects", "Counter"),
+        ("in_shared_value", "model.steps is an object of type Synchronized that has changed"),
+    ],
 )
 def test_state_that_cannot_be_saved_is_refused(name, why):
     model = build(name)
@@ -128,6 +134,15 @@ def test_state_that_cannot_be_saved_is_refused(name, why):
     model(IMAGES)
     with pytest.raises(CannotSave, match=why):
         save_changes(start)
+
+
+def test_a_shared_value_that_no_pass_changes_is_no_obstacle():
+    model = build("in_shared_value")
+    model.factor = lambda *_: 1
+    start = ModelState(model)
+    passes(model)
+    assert start.first_change() is None
+    assert save_changes(start)["parts"] == {}
 
 
 @pytest.mark.parametrize("name", ["in_dict", "in_global", "numpy_generator", "initialised_by_first_batch"])
@@ -138,7 +153,7 @@ def test_the_warm_up_leaves_no_trace(harness, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["in_dict", "in_global", "in_closure", "counting_epochs", "initialised_by_first_batch"]
+    "name", ["in_dict", "in_global", "in_closure", "in_shared_value", "counting_epochs", "initialised_by_first_batch"]
 )
 def test_the_fused_kernels_refuse_what_tracing_would_freeze(harness, name):
     changes = KERNELS | {"launch.device": "cuda" if torch.cuda.is_available() else "cpu", "train.batch_size": 4}
@@ -156,7 +171,7 @@ def test_the_fused_kernels_refuse_a_pass_that_reads_the_clock(harness):
 @pytest.mark.parametrize(
     ("name", "why"),
     [
-        *((name, "each pass changes") for name in (*CHANGING, "in_iterator", "making_objects")),
+        *((name, "each pass changes") for name in (*CHANGING, "in_shared_value", "in_iterator", "making_objects")),
         ("counting_epochs", "evaluation or another batch size changes model.epochs"),
         ("initialised_by_first_batch", "a replay does not give"),
         ("outside_python", "a replay does not give"),

@@ -1,10 +1,13 @@
 """Reads the contents of each kind of mutable object, and writes them back in place."""
 
+import ctypes
 import random
 import sys
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache
 from operator import attrgetter
 from types import CellType, MemberDescriptorType
@@ -61,6 +64,17 @@ def _write_closure(cell: CellType, contents: list[Any]) -> None:
         cell.cell_contents = contents[0]
     else:
         del cell.cell_contents
+
+
+def _read_context_variable(variable: ContextVar[Any]) -> list[Any]:
+    with suppress(LookupError):  # it has no value and no default
+        return [variable.get()]
+    return []
+
+
+def _write_context_variable(variable: ContextVar[Any], contents: list[Any]) -> None:
+    if contents:  # Python can't unset one
+        variable.set(contents[0])
 
 
 def _read_attributes(target: Any) -> dict[str, Any]:
@@ -122,6 +136,14 @@ def _write_array(target: Any, contents: list[bytes]) -> None:
     target[...] = loaded_numpy().frombuffer(contents[0], target.dtype).reshape(target.shape)
 
 
+def _write_typed_array(target: Any, contents: list[bytes]) -> None:
+    target[:] = array(target.typecode, contents[0])
+
+
+def _write_c_value(target: Any, contents: list[bytes]) -> None:
+    ctypes.memmove(ctypes.addressof(target), contents[0], min(len(contents[0]), ctypes.sizeof(target)))
+
+
 def _write_torch_generator(generator: torch.Generator, contents: list[bytes]) -> None:
     generator.set_state(torch.frombuffer(bytearray(contents[0]), dtype=torch.uint8))
 
@@ -135,15 +157,18 @@ _CONTAINERS: dict[Any, Access] = {
     set: Access(list, _write_items),
     (list, deque, bytearray): Access(list, _write_sequence),
     CellType: Access(_read_closure, _write_closure),
+    ContextVar: Access(_read_context_variable, _write_context_variable),
 }
 
 # Objects whose contents are plain values.
 _VALUES: dict[Any, Access] = {
+    array: Access(lambda one: [one.tobytes()], _write_typed_array),
+    (ctypes._SimpleCData, ctypes.Array): Access(lambda one: [bytes(one)], _write_c_value),
     random.Random: Access(lambda one: [one.getstate()], lambda one, contents: one.setstate(contents[0])),
     torch.Generator: Access(lambda one: [bytes(one.get_state().tolist())], _write_torch_generator),
 }
 _NUMPY_VALUES = {
-    "ndarray": Access(lambda array: [array.tobytes()], _write_array),
+    "ndarray": Access(lambda one: [one.tobytes()], _write_array),
     "random.BitGenerator": Access(_read_numpy_generator, lambda one, contents: setattr(one, "state", contents[0])),
     "random.RandomState": Access(_read_legacy_numpy_generator, lambda one, contents: one.set_state(contents[0])),
 }

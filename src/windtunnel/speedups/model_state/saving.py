@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from windtunnel.speedups.model_state.access import Contents, is_numpy, loaded_numpy
 from windtunnel.speedups.model_state.search import Part, Place
 from windtunnel.speedups.model_state.state import ModelState, describe, has_changed, overwrite
+from windtunnel.speedups.model_state.stdlib_state import leave_as_it_is
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, list, set, frozenset, torch.Size)}
@@ -25,6 +26,8 @@ class CannotSave(Exception):
 
 def save_changes(start: ModelState) -> dict[str, Any]:
     found = start.found
+    if place := start.first_unwatchable():
+        raise CannotSave(f"{describe(place)} is an object of type {type(found.objects[place]).__name__}")
     parts = _encode_parts(
         start, {place: _new_contents(part) for place, part in found.parts.items() if has_changed(part)}
     )
@@ -76,6 +79,9 @@ def _encode_parts(start: ModelState, changed: dict[Place, Contents]) -> dict[Pla
         raise CannotSave(f"{describe(start.found.unreadable[0])} is an iterator")
     encoder, parts = _Encoder(start), {}
     for place, contents in changed.items():
+        part = start.found.parts[place]
+        if part.access.write is leave_as_it_is:
+            raise CannotSave(f"{describe(place)} is an object of type {type(part.target).__name__} that has changed")
         try:
             parts[place] = encoder.encode(contents)
         except CannotSave as error:

@@ -8,6 +8,7 @@ import io
 import random
 import site
 import sys
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
@@ -27,6 +28,7 @@ from windtunnel.speedups.model_state.access import (
     is_numpy,
     value_access,
 )
+from windtunnel.speedups.model_state.stdlib_state import shared_access
 
 Place = tuple[str | int, ...]  # the attributes and keys that lead to an object; the same in every process
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
@@ -110,7 +112,7 @@ class Search:
             return
         if container := container_access(kind):
             self._add_part(place, found, container)
-        elif access := value_access(kind):
+        elif access := value_access(kind) or shared_access(kind):
             if _can_change(found):
                 self.parts[place] = Part(found, access, access.read(found), holds_objects=False)
         elif issubclass(kind, tuple | frozenset):
@@ -213,7 +215,7 @@ def is_standard(module: str) -> bool:
 
 @cache
 def _has_own_attributes(kind: type) -> bool:
-    if kind is SimpleNamespace or kind.__module__ in _STANDARD_HOLDERS:
+    if kind in (SimpleNamespace, threading.local) or kind.__module__ in _STANDARD_HOLDERS:
         return True
     if issubclass(kind, nn.Module) and not kind.__module__.startswith(_OUR_WRAPPERS):
         return True

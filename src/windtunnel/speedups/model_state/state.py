@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from windtunnel.speedups.model_state.access import as_dict, is_numpy, loaded_numpy
 from windtunnel.speedups.model_state.search import SCALARS, Part, Place, Search
+from windtunnel.speedups.model_state.stdlib_state import is_unwatchable
 
 
 class ModelState:
@@ -42,6 +43,8 @@ class ModelState:
         now = ModelState(self.model)
         if now.found.unreadable:
             return f"{describe(now.found.unreadable[0])} (an iterator)"
+        if place := now.first_unwatchable():
+            return f"{describe(place)} (an object of type {type(now.found.objects[place]).__name__})"
         for place, part in now.found.parts.items():
             if (old := self.found.parts.get(place)) is None:
                 continue  # whatever holds it has changed too, unless it belongs to a file that was imported since
@@ -55,6 +58,11 @@ class ModelState:
             if place in self._storage and not self._is_same_tensor(place, tensor, trains):
                 return describe(place)
         return None
+
+    def first_unwatchable(self) -> Place | None:
+        """Find an object whose changes can't be seen, such as a queue."""
+        others = ((place, one) for place, one in self.found.objects.items() if place not in self.found.parts)
+        return next((place for place, one in others if is_unwatchable(one)), None)
 
     def restore(self) -> None:
         """Put the state back in place, so that every reference to a container or a tensor stays valid."""

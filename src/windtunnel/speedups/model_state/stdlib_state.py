@@ -1,18 +1,15 @@
-"""Reads the state inside objects of Python's standard library, such as an `lru_cache` or a `ContextVar`.
+"""Reads the state inside objects of Python's standard library, such as an `lru_cache` or a shared value.
 
-A pass only reads these, so they are watched for the script's changes and never put back.
+They are watched for changes and never put back, since a pass only reads them or another process may write to them.
 """
 
 import configparser
-import ctypes
 import functools
 import gc
 import os
 import threading
 import weakref
-from array import array
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -20,10 +17,9 @@ from windtunnel.speedups.model_state.access import ATTRIBUTES, Access, Contents
 from windtunnel.speedups.model_state.call_tracing import is_within
 
 _WITH_ATTRIBUTES = (
-    *(threading.local, threading.Event, type(os.environ), configparser.RawConfigParser, configparser.SectionProxy),
+    *(type(os.environ), configparser.RawConfigParser, configparser.SectionProxy),
     *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary),
 )
-_WITH_BYTES = (array, ctypes._SimpleCData, ctypes.Array)
 _SHARED_VALUES = "multiprocessing.sharedctypes"
 # The objects of these modules are too large to compare before each call, or can't be read without changing them.
 _UNWATCHABLE = (
@@ -37,18 +33,21 @@ class Holder(NamedTuple):
     further_objects: Sequence[Any] = ()  # that it holds besides what `access` reads
 
 
+@functools.cache
+def shared_access(kind: type) -> Access | None:
+    """Return how to read this kind of object, if it is a value or an event that threads or processes share."""
+    if kind.__module__ == _SHARED_VALUES and hasattr(kind, "get_obj"):
+        return _reading(lambda one: [bytes(one.get_obj())])
+    return _reading(lambda one: [one.is_set()]) if kind is threading.Event else None
+
+
 def holder_of(found: Any) -> Holder | None:
+    """Return how to read a cache, options or a reference. A script may change these between two passes."""
     kind = type(found)
     if kind is functools._lru_cache_wrapper:
         return _cached_results(found)
     if issubclass(kind, _WITH_ATTRIBUTES):
         return Holder(_reading(ATTRIBUTES.read))
-    if issubclass(kind, _WITH_BYTES):
-        return Holder(_reading(lambda one: [bytes(one)]))
-    if kind.__module__ == _SHARED_VALUES and hasattr(kind, "get_obj"):
-        return Holder(_reading(lambda one: [one.get_obj()]))
-    if kind is ContextVar:
-        return Holder(_reading(_value_of))
     if kind is MappingProxyType:
         return Holder(_reading(gc.get_referents))
     if kind is weakref.ref:
@@ -71,12 +70,9 @@ def _cached_results(function: Any) -> Holder:
     return Holder(access, [one for one in held if one is not cache])
 
 
-def _value_of(variable: ContextVar[Any]) -> list[Any]:
-    try:
-        return [variable.get()]
-    except LookupError:
-        return []
-
-
 def _reading(read: Callable[[Any], Contents]) -> Access:
-    return Access(read, write=lambda *_: None)
+    return Access(read, leave_as_it_is)
+
+
+def leave_as_it_is(target: Any, contents: Contents) -> None:
+    """Stands in for `write` where the contents can only be read."""

@@ -1,16 +1,21 @@
 """A check's extra passes take no item from an iterator, and repeat no write."""
 
+import contextvars
 import csv
+import ctypes
 import functools
 import itertools
 import json
 import logging
+import multiprocessing
 import queue
 import sqlite3
 import sys
 import threading
 import types
+from array import array
 from contextlib import closing
+from operator import setitem
 
 import fake_script_graphs
 import pytest
@@ -130,6 +135,33 @@ def test_nothing_more_is_put_in_a_queue(kind):
     items = kind()
     run_and_explain(calling(lambda: items.put(0)))
     assert items.qsize() == STEPS
+
+
+def thread_local():
+    local = threading.local()
+    local.value = 0
+    return local
+
+
+# How to make a counter that starts at 0, how to read it, and how to set it.
+BY_VALUE = (lambda one: one.value, lambda one, count: setattr(one, "value", count))
+BY_INDEX = (lambda one: one[0], lambda one, count: setitem(one, 0, count))
+COUNTERS = {
+    "shared value": (lambda: multiprocessing.Value("i"), *BY_VALUE),
+    "shared array": (lambda: multiprocessing.Array("i", 1), *BY_INDEX),
+    "ctypes": (ctypes.c_int, *BY_VALUE),
+    "array": (lambda: array("i", [0]), *BY_INDEX),
+    "thread-local": (thread_local, *BY_VALUE),
+    "context": (lambda: contextvars.ContextVar("n", default=0), lambda one: one.get(), lambda one, n: one.set(n)),
+}
+
+
+@pytest.mark.parametrize("kind", COUNTERS)
+def test_no_check_is_counted_as_a_pass(kind):
+    make, read, write = COUNTERS[kind]
+    counter = make()
+    run_and_explain(calling(lambda: write(counter, read(counter) + 1)))
+    assert read(counter) == STEPS
 
 
 def test_no_row_is_added_to_a_database():

@@ -32,6 +32,8 @@ _FUNCTIONS = {
     "multiprocessing.queues": {"put", "get"},
     "multiprocessing.connection": {"send", "recv"},
     "multiprocessing.process": {"start"},
+    "multiprocessing.sharedctypes": {"__setitem__"},
+    "None": {"setvalue"},  # of a multiprocessing.Value, whose property belongs to no module
     "threading": {"start"},
     "subprocess": {"__init__"},
     "torch.serialization": {"save"},
