@@ -181,12 +181,16 @@ def exit_on_verdicts(failing: "Sequence[str]", comparisons: "Iterable[Comparison
     """Exit with status 3 if a verdict on time or on the metric is one that --fail-on names."""
     from windtunnel.report.terminal import printable
 
-    failures = []
+    failures, doubts = [], []
     for one in comparisons:
-        if one.time_verdict in failing:
-            failures.append(f"{one.name} (time {one.time_verdict})")
-        if one.metric_verdict in failing:
-            failures.append(f"{one.name} (metric {one.metric_verdict})")
+        for what, verdict, bad in (("time", one.time_verdict, "slower"), ("metric", one.metric_verdict, "lost")):
+            if verdict in failing:
+                failures.append(f"{one.name} ({what} {verdict})")
+            elif verdict == "unresolved" and bad in failing:
+                doubts.append(f"{one.name} ({what} unresolved)")
     if failures:
         typer.echo(printable(f"Failing because of --fail-on: {', '.join(failures)}."), err=True)
         raise typer.Exit(VERDICT_FAILED)
+    if doubts:
+        remedy = "More rounds may give one. To fail in this case too, add unresolved to --fail-on."
+        typer.echo(printable(f"Passing without a verdict: {', '.join(doubts)}. {remedy}"), err=True)

@@ -172,6 +172,9 @@ def _none_faster(others: Sequence[VariantSummary], summary: Summary) -> str:
     if len(groups["slower"]) == len(others):
         who = named(others[0].name) if len(others) == 1 else "Every other variant"
         return f"{who} is slower than {named(summary.reference)} in total time."
+    if groups["unresolved"] and len(others) == 1:
+        seen = f"{named(others[0].name)} ran {n.times(_gain(others[0]))} as fast as {named(summary.reference)}"
+        return f"The rounds are too few or too noisy for a verdict on time: {seen}."
     if groups["unresolved"] or groups["unpaired"]:
         claim = f"No variant is shown to be faster than {named(summary.reference)}"
     else:

@@ -195,6 +195,13 @@ def test_fail_on_sets_the_exit_status_after_printing(command, options, status):
     assert (result.exit_code, len(json.loads(result.stdout)["variants"])) == (status, 3)
 
 
+def test_a_gate_that_passes_for_lack_of_a_verdict_says_so(command):
+    noisy = "variant,seed,seconds\nplain,0,4.7\nplain,1,5.2\nplain,2,8.4\nnew,0,11.4\nnew,1,11.2\nnew,2,10.2\n"
+    result = command(noisy, "--fail-on", "slower")
+    assert result.exit_code == 0 and "Passing without a verdict: new (time unresolved)." in result.stderr
+    assert "Passing" not in command(LOSSES, "--fail-on", "slower").stderr
+
+
 def written(folder, plan, trials):
     write_results(folder, plan, trials, [])
     return read_results(folder)

@@ -235,6 +235,11 @@ def test_a_round_that_would_overrun_the_budget_is_not_started():
     assert next_round(automatic([A, B], minutes=6.7), trials) == []
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_first_three_rounds_run_whatever_the_budget(count):
+    assert next_round(automatic([A, B], minutes=0.1), rounds(A, count=count) + rounds(B, 100, count)) == ["a", "b"]
+
+
 def test_what_keeps_failing_is_given_up():
     def failing(variant):
         return [make_failure(variant, seed) for seed in range(2)]

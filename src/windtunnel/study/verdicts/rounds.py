@@ -18,7 +18,7 @@ def rules_of(plan: Plan) -> Rules:
 
 
 def next_round(plan: Plan, trials: Sequence[Trial]) -> list[str]:
-    """The variants to run next. Empty when all is settled, or when the round would overrun the budget.
+    """The variants to run next. Empty when all is settled, or when a further round would overrun the budget.
 
     The reference comes first. Rotated left by the round's number, it then runs before every variant in
     round 0 and after every variant in round 1, so that drift widens the intervals and does not shift them.
@@ -40,7 +40,9 @@ def choose_round(
     alive = [name for name in order if _failures(table[name]) < MOST_FAILURES]
     if reference not in alive or done >= MOST_ROUNDS:
         return []
-    names = alive if done < LEAST_ROUNDS else _unsettled(table, alive, reference, rules, ladder)
+    if done < LEAST_ROUNDS:  # whatever the budget, or a long script could get no verdict
+        return alive
+    names = _unsettled(table, alive, reference, rules, ladder)
     seconds = {name: [run.seconds or 0.0 for run in rounds.values()] for name, rounds in table.items()}
     spent = sum(map(sum, seconds.values()))
     expected = sum(max(seconds[name], default=0.0) for name in names)  # a trial that failed early says little
