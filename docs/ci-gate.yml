@@ -26,7 +26,7 @@ jobs:
         run: >-
           windtunnel compare --revisions HEAD^1 HEAD --name base --name change
           --minimize 'val loss (\S+)' --tolerance 2%
-          --repeats auto -S measure.budget_minutes=20 --timeout 600
+          -S measure.budget_minutes=20 --timeout 600
           --fail-on slower,lost
           'python train.py'
       - uses: actions/upload-artifact@v4

@@ -109,6 +109,24 @@ def test_a_slower_commit_fails_the_manuals_workflow_with_status_3(windtunnel, tm
     assert (tmp_path / "train.py").read_text() == "half an edit"
 
 
+@pytest.mark.parametrize(
+    ("words", "repeats"),
+    [
+        ("", 3),
+        ("--fail-on slower", "auto"),
+        ("--fail-on slower --repeats 4", 4),
+        ("--fail-on slower -S repeats=5", 5),
+    ],
+)
+def test_a_gate_adds_rounds_until_it_has_a_verdict_unless_their_number_is_given(
+    windtunnel, monkeypatch, words, repeats
+):
+    plans = []
+    monkeypatch.setattr("windtunnel.cli.compare.run_plan", lambda plan, *_: plans.append(plan))
+    windtunnel("compare", "true", "sleep 0", *words.split())
+    assert [plan.params.repeats for plan in plans] == [repeats]
+
+
 @pytest.mark.slow
 def test_run_fails_on_a_verdict_for_a_grid_that_fills_placeholders(windtunnel, tmp_path):
     (tmp_path / "params.yaml").write_text(f"study: losses.yaml\nscript:\n  minimize: '{LOSS}'\n")

@@ -44,6 +44,7 @@ def compare(
     """Judge which of your commands is faster, and whether it keeps a metric.
 
     In a command, {seed} is the round's seed and {out} is a new folder for the trial. params.yaml is not read.
+    With --fail-on, the default of --repeats is auto.
     """
     from windtunnel.workloads.script.comparison import comparison_study
 
@@ -51,6 +52,8 @@ def compare(
     check_for_results(out)
     project = Project.here()
     study = comparison_study(commands, names or (), revisions or (), project)
+    if failing:  # three noisy rounds could leave even a large regression unresolved, and so let it pass
+        overrides = ["repeats=auto", *(overrides or ())]
     params = options.script_params(
         None, overrides or (), minimize, maximize, tolerance, repeats, timeout, inputs or (), study.name
     )
