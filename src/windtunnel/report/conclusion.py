@@ -160,9 +160,12 @@ def _quality(variant: VariantSummary, metric: Metric | None) -> str:
 
 
 def _one_pair(others: Sequence[VariantSummary], reference: VariantSummary) -> str:
-    top = max(others, key=_gain)
-    seen = f"{named(top.name)} ran {n.times(_gain(top))} as fast as {named(reference.name)}"
+    seen = _as_measured(max(others, key=_gain), reference.name)
     return f"One pair of trials gives no verdict: {seen}, which may be noise until more rounds confirm it."
+
+
+def _as_measured(variant: VariantSummary, reference: str) -> str:
+    return f"{named(variant.name)} ran {n.times(_gain(variant))} as fast as {named(reference)}"
 
 
 def _none_faster(others: Sequence[VariantSummary], summary: Summary) -> str:
@@ -173,8 +176,9 @@ def _none_faster(others: Sequence[VariantSummary], summary: Summary) -> str:
         who = named(others[0].name) if len(others) == 1 else "Every other variant"
         return f"{who} is slower than {named(summary.reference)} in total time."
     if groups["unresolved"] and len(others) == 1:
-        seen = f"{named(others[0].name)} ran {n.times(_gain(others[0]))} as fast as {named(summary.reference)}"
-        return f"The rounds are too few or too noisy for a verdict on time: {seen}."
+        return (
+            f"The rounds are too few or too noisy for a verdict on time: {_as_measured(others[0], summary.reference)}."
+        )
     if groups["unresolved"] or groups["unpaired"]:
         claim = f"No variant is shown to be faster than {named(summary.reference)}"
     else:
