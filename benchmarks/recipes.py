@@ -11,6 +11,7 @@ import argparse
 from timing import Training, at_least, need_gpu, plan_of, print_rates, take_turns
 
 from windtunnel.cli.console import plain_errors
+from windtunnel.workloads.classifier.training.switch_evidence import switch_evidence
 
 PLAIN, RECIPE, TARGET = "plain training", "data.mixup=0.2 data.auto_augment=randaugment", 0.85
 
@@ -29,7 +30,7 @@ def main() -> None:
         training()  # untimed: the first epoch allocates memory
     print_rates(take_turns(trainings, options.rounds), {PLAIN: TARGET})
     for name, training in trainings.items():
-        seen, steps = training.trainer.switch_evidence(), training.done * len(training.trainer.shapes)
+        seen, steps = switch_evidence(training.trainer), training.done * len(training.trainer.shapes)
         print(f"{name}: {seen.graph_replays} of {steps} steps from a CUDA graph, {seen.fused_layers} fused layers")
 
 

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 STEPS = 0
+NUMBERS = itertools.count(1)
 TABLE = {"steps": 0}
 
 
@@ -111,6 +112,22 @@ def in_thread_local(classes):
 
 def in_c_integer(classes):
     return Scaled(classes, lambda model, _: ramp(added_to(model.steps)), steps=ctypes.c_int(0))
+
+
+def in_shared_value(classes):
+    return Scaled(classes, lambda model, _: ramp(added_to(model.steps)), steps=multiprocessing.Value("i", 0))
+
+
+def in_raw_value(classes):
+    return Scaled(classes, lambda model, _: ramp(added_to(model.steps)), steps=multiprocessing.RawValue("i", 0))
+
+
+def in_event(classes):
+    def factor(model, _):
+        model.odd.clear() if model.odd.is_set() else model.odd.set()
+        return 1 + model.odd.is_set()
+
+    return Scaled(classes, factor, odd=threading.Event())
 
 
 def in_context_variable(classes):
@@ -213,7 +230,8 @@ CHANGING = [
     *("in_attribute", "in_dict", "in_list", "in_deque", "in_set", "in_namespace", "in_slots", "in_array"),
     *("running_mean", "rebound_buffer", "numpy_generator", "legacy_numpy_generator", "python_generator"),
     *("torch_generator", "in_closure", "in_default_argument", "in_hook", "in_global", "in_global_dict", "in_class"),
-    *("alternating", "in_typed_array", "in_thread_local", "in_c_integer", "in_context_variable", "in_cpu_tensor"),
+    *("alternating", "in_typed_array", "in_thread_local", "in_c_integer", "in_context_variable"),
+    *("in_shared_value", "in_raw_value", "in_event", "in_cpu_tensor"),
 ]
 
 
@@ -221,14 +239,49 @@ def in_iterator(classes):
     return Scaled(classes, lambda model, _: ramp(next(model.steps)), steps=itertools.count(1))
 
 
-def in_shared_value(classes):
-    """The logits change only after more passes than the warm-up compares."""
-    steps = multiprocessing.Value("i", 0)
-    return Scaled(classes, lambda model, _: 1.0 if added_to(model.steps) < 100 else 0.5, steps=steps)
+def in_global_iterator(classes):
+    return Scaled(classes, lambda *_: ramp(next(NUMBERS)))
+
+
+def in_bound_method(classes):
+    return Scaled(classes, lambda model, _: ramp(model.steps[0]()), steps=(itertools.count(1).__next__,))
+
+
+def in_generator(classes):
+    """It is bound to its model, and is only long enough for the three passes of a test."""
+
+    def factors():
+        for step in range(3):
+            yield ramp(step + model.first)
+
+    model = Scaled(classes, lambda model, _: next(model.steps, 1.0), steps=factors(), first=1)
+    return model
+
+
+class Steps(ctypes.Structure):
+    _fields_ = (("value", ctypes.c_int),)
+
+
+def in_c_structure(classes):
+    return Scaled(classes, lambda model, _: ramp(added_to(model.steps)), steps=Steps())
+
+
+def in_c_string(classes):
+    def factor(model, _):
+        model.steps.value += b"."
+        return ramp(len(model.steps.value))
+
+    return Scaled(classes, factor, steps=ctypes.c_char_p(b""))
 
 
 def in_queue(classes):
     return Scaled(classes, lambda model, _: model.steps.put(1) or ramp(model.steps.qsize()), steps=queue.Queue())
+
+
+UNREADABLE = [
+    *("in_iterator", "in_global_iterator", "in_bound_method", "in_generator"),
+    *("in_queue", "in_c_structure", "in_c_string"),
+]
 
 
 def making_objects(classes):

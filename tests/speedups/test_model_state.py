@@ -1,20 +1,22 @@
 """State that a model keeps in Python: it is noticed, undone after the warm-up, and kept in checkpoints."""
 
 import io
+import sys
 
 import pytest
 import timm
 import torch
 import torchvision
 from harness import STATEFUL, TUNED, assert_same_training
-from stateful_models import CHANGING
+from stateful_models import CHANGING, UNREADABLE
 
 from windtunnel.speedups.errors import CannotUse
-from windtunnel.speedups.model_state.saving import CannotSave, load_changes, save_changes
+from windtunnel.speedups.model_state.saving import CannotSave, load_changes, save_changes, save_outside_state_dict
 from windtunnel.speedups.model_state.state import ModelState
 from windtunnel.workloads.classifier.training.evaluation import evaluating
 
 IMAGES = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+SHARED = ("in_shared_value", "in_raw_value", "in_event")
 KERNELS = {"train.fused_kernels": True, "train.channels_last": True}
 
 
@@ -30,7 +32,7 @@ def passes(model, count=3):
     return torch.stack([model(IMAGES).detach() for _ in range(count)])
 
 
-@pytest.mark.parametrize("name", [*CHANGING[:-1], "in_shared_value", "in_iterator", "in_queue", "making_objects"])
+@pytest.mark.parametrize("name", [*CHANGING[:-1], *UNREADABLE, "making_objects"])
 def test_each_pass_is_seen_to_change_the_state(name):
     model = build(name)
     passes(model)
@@ -125,15 +127,16 @@ def test_what_did_not_change_is_not_saved():
         ("in_iterator", "model.steps is an iterator"),
         ("in_queue", "model.steps is an object of type Queue"),
         ("making_objects", "Counter"),
-        ("in_shared_value", "model.steps is an object of type Synchronized that has changed"),
+        ("in_c_string", "model.steps is an object of type c_char_p"),
     ],
 )
-def test_state_that_cannot_be_saved_is_refused(name, why):
+@pytest.mark.parametrize("save", [save_changes, save_outside_state_dict], ids=["checkpoint", "logged model"])
+def test_state_that_cannot_be_saved_is_refused(name, why, save):
     model = build(name)
     start = ModelState(model)
     model(IMAGES)
     with pytest.raises(CannotSave, match=why):
-        save_changes(start)
+        save(start)
 
 
 def test_a_shared_value_that_no_pass_changes_is_no_obstacle():
@@ -145,15 +148,30 @@ def test_a_shared_value_that_no_pass_changes_is_no_obstacle():
     assert save_changes(start)["parts"] == {}
 
 
-@pytest.mark.parametrize("name", ["in_dict", "in_global", "numpy_generator", "initialised_by_first_batch"])
+@pytest.mark.parametrize(
+    "name", ["in_dict", "in_global", "in_shared_value", "numpy_generator", "initialised_by_first_batch", *UNREADABLE]
+)
 def test_the_warm_up_leaves_no_trace(harness, name):
-    warm, cold = (harness.trainer(model=f"{STATEFUL}:{name}") for _ in range(2))
+    cold, warm = (harness.trainer(model=f"{STATEFUL}:{name}") for _ in range(2))
     warm.warm_up()
     assert torch.equal(passes(warm.model), passes(cold.model))
+    assert vars(sys.modules["windtunnel_user_model"]) is type(warm.model).forward.__globals__
+
+
+@pytest.mark.parametrize("key", ["optim.loss", "data.transform"])
+def test_the_warm_up_takes_nothing_from_the_iterator_of_a_loss_or_a_transform(harness, tmp_path, key):
+    (tmp_path / "own.py").write_text(
+        "import itertools, torch\ncalls = itertools.count()\n"
+        "def loss(logits, labels): next(calls); return torch.nn.functional.cross_entropy(logits, labels)\n"
+        "def transform(images): next(calls); return images\n"
+    )
+    function = key.rpartition(".")[2]
+    harness.trainer({key: f"{tmp_path / 'own.py'}:{function}"}).warm_up()
+    assert next(sys.modules[f"windtunnel_user_{function}"].calls) == 0
 
 
 @pytest.mark.parametrize(
-    "name", ["in_dict", "in_global", "in_closure", "in_shared_value", "counting_epochs", "initialised_by_first_batch"]
+    "name", ["in_dict", "in_global", "in_closure", "counting_epochs", "initialised_by_first_batch"]
 )
 def test_the_fused_kernels_refuse_what_tracing_would_freeze(harness, name):
     changes = KERNELS | {"launch.device": "cuda" if torch.cuda.is_available() else "cpu", "train.batch_size": 4}
@@ -171,7 +189,8 @@ def test_the_fused_kernels_refuse_a_pass_that_reads_the_clock(harness):
 @pytest.mark.parametrize(
     ("name", "why"),
     [
-        *((name, "each pass changes") for name in (*CHANGING, "in_shared_value", "in_iterator", "making_objects")),
+        *((name, "each pass changes") for name in (*CHANGING, "in_iterator", "making_objects") if name not in SHARED),
+        *((name, "another process or thread") for name in SHARED),
         ("counting_epochs", "evaluation or another batch size changes model.epochs"),
         ("initialised_by_first_batch", "a replay does not give"),
         ("outside_python", "a replay does not give"),

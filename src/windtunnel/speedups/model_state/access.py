@@ -140,7 +140,14 @@ def _write_typed_array(target: Any, contents: list[bytes]) -> None:
     target[:] = array(target.typecode, contents[0])
 
 
-def _write_c_value(target: Any, contents: list[bytes]) -> None:
+def holds_c_numbers(kind: Any) -> bool:
+    """Return whether this is a ctypes number or an array of them. A pointer's bytes say nothing of its target."""
+    if issubclass(kind, ctypes.Array):
+        return holds_c_numbers(kind._type_)
+    return issubclass(kind, ctypes._SimpleCData) and kind._type_ not in "zZOP"
+
+
+def _write_c_numbers(target: Any, contents: list[bytes]) -> None:
     ctypes.memmove(ctypes.addressof(target), contents[0], min(len(contents[0]), ctypes.sizeof(target)))
 
 
@@ -150,6 +157,7 @@ def _write_torch_generator(generator: torch.Generator, contents: list[bytes]) ->
 
 ATTRIBUTES = Access(_read_attributes, _write_attributes)
 CLASS = Access(_read_class, _write_class)
+C_NUMBERS = Access(lambda one: [bytes(one)], _write_c_numbers)
 
 # Objects whose contents are further objects.
 _CONTAINERS: dict[Any, Access] = {
@@ -163,7 +171,6 @@ _CONTAINERS: dict[Any, Access] = {
 # Objects whose contents are plain values.
 _VALUES: dict[Any, Access] = {
     array: Access(lambda one: [one.tobytes()], _write_typed_array),
-    (ctypes._SimpleCData, ctypes.Array): Access(lambda one: [bytes(one)], _write_c_value),
     random.Random: Access(lambda one: [one.getstate()], lambda one, contents: one.setstate(contents[0])),
     torch.Generator: Access(lambda one: [bytes(one.get_state().tolist())], _write_torch_generator),
 }
@@ -186,4 +193,6 @@ def value_access(kind: type) -> Access | None:
     for name, access in _NUMPY_VALUES.items():
         if is_numpy(kind, name):
             return access
+    if holds_c_numbers(kind):
+        return C_NUMBERS
     return next((access for kinds, access in _VALUES.items() if issubclass(kind, kinds)), None)

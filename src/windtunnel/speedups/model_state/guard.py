@@ -61,7 +61,7 @@ class Guard:
         self._storages = [tensor.detach() for tensor in self._tensors]
         self._marks = self._current_marks()
         self._on_host = [(place, one, one.clone()) for place, one in tensors.items() if one.device != device]
-        self._unreadable = found.unreadable
+        self._iterators = [place for place in found.unreadable if isinstance(found.objects[place], Iterator)]
 
     def __len__(self) -> int:
         """Return how many values each check compares."""
@@ -69,8 +69,8 @@ class Guard:
 
     def first_change(self) -> str | None:
         """Name something that is no longer as it was. A number or a string that was set to its value is unchanged."""
-        if self._unreadable:
-            return f"{describe(self._unreadable[0])} (an iterator)"
+        if self._iterators:
+            return f"{describe(self._iterators[0])} (an iterator)"
         if any(self._empty):
             return describe(next(compress(self._empty_places, self._empty)))
         lengths = list(map(len, self._views))

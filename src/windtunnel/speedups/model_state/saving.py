@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from windtunnel.speedups.model_state.access import Contents, is_numpy, loaded_numpy
 from windtunnel.speedups.model_state.search import Part, Place
 from windtunnel.speedups.model_state.state import ModelState, describe, has_changed, overwrite
-from windtunnel.speedups.model_state.stdlib_state import leave_as_it_is
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, list, set, frozenset, torch.Size)}
@@ -26,8 +25,6 @@ class CannotSave(Exception):
 
 def save_changes(start: ModelState) -> dict[str, Any]:
     found = start.found
-    if place := start.first_unwatchable():
-        raise CannotSave(f"{describe(place)} is an object of type {type(found.objects[place]).__name__}")
     parts = _encode_parts(
         start, {place: _new_contents(part) for place, part in found.parts.items() if has_changed(part)}
     )
@@ -75,13 +72,10 @@ def _is_derived(part: Part, key: Any) -> bool:
 
 
 def _encode_parts(start: ModelState, changed: dict[Place, Contents]) -> dict[Place, Any]:
-    if start.found.unreadable:
-        raise CannotSave(f"{describe(start.found.unreadable[0])} is an iterator")
+    for place, what in start.found.unreadable.items():
+        raise CannotSave(f"{describe(place)} is {what}")
     encoder, parts = _Encoder(start), {}
     for place, contents in changed.items():
-        part = start.found.parts[place]
-        if part.access.write is leave_as_it_is:
-            raise CannotSave(f"{describe(place)} is an object of type {type(part.target).__name__} that has changed")
         try:
             parts[place] = encoder.encode(contents)
         except CannotSave as error:

@@ -28,7 +28,8 @@ from windtunnel.speedups.model_state.access import (
     is_numpy,
     value_access,
 )
-from windtunnel.speedups.model_state.stdlib_state import shared_access
+from windtunnel.speedups.model_state.shared_state import is_in_shared_memory, is_shared, shared_access
+from windtunnel.speedups.model_state.stdlib_state import is_opaque_c_data, is_unwatchable
 
 Place = tuple[str | int, ...]  # the attributes and keys that lead to an object; the same in every process
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
@@ -73,7 +74,8 @@ class Search:
         self.objects: dict[Place, Any] = {}
         self.parts: dict[Place, Part] = {}
         self.tensors: dict[Place, Tensor] = {}
-        self.unreadable: list[Place] = []  # iterators, whose position can be neither read nor set
+        # Such as iterators and queues, whose state can be neither read nor set. Each has the words that say what it is.
+        self.unreadable: dict[Place, str] = {}
         self._layer_files = {type(layer).__module__ for layer in model.modules()}
         self._names: set[str] = set()  # all that the code found so far mentions
         self._files: dict[str, dict[str, Any]] = {}  # the globals of each of the model's files
@@ -90,6 +92,16 @@ class Search:
         for name, variables in self._files.items():
             access = _globals_named(frozenset(self._names))
             self.parts[name, "<globals>"] = Part(variables, access, access.read(variables))
+
+    def shared_parts(self) -> list[Place]:
+        """List the parts that another process or thread may write to."""
+        values = ((place, part.target) for place, part in self.parts.items() if not part.holds_objects)
+        return [place for place, one in values if is_shared(one)]
+
+    def shared_tensors(self) -> list[Place]:
+        """List the tensors in shared memory, other than the layers' parameters and buffers."""
+        others = ((place, tensor) for place, tensor in self.tensors.items() if "_buffers" not in place)
+        return [place for place, tensor in others if is_in_shared_memory(tensor)]
 
     def _add(self, place: Place, items: Iterable[tuple[Any, Any]]) -> None:
         for position, (key, value) in enumerate(items):
@@ -136,7 +148,9 @@ class Search:
             self._add_part(place, found, ATTRIBUTES)
             self._add(place, [("__class__", kind)])
         elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
-            self.unreadable.append(place)
+            self.unreadable[place] = "an iterator"
+        elif is_unwatchable(kind):
+            self.unreadable[place] = f"an object of type {kind.__name__}"
         if container and not is_standard(kind.__module__):  # a subclass of dict or list may have attributes too
             self._add_part((*place, "__dict__"), found, ATTRIBUTES)
 
@@ -219,4 +233,4 @@ def _has_own_attributes(kind: type) -> bool:
         return True
     if issubclass(kind, nn.Module) and not kind.__module__.startswith(_OUR_WRAPPERS):
         return True
-    return not (is_standard(kind.__module__) or kind.__module__.startswith(_INTERNALS))
+    return not (is_standard(kind.__module__) or kind.__module__.startswith(_INTERNALS) or is_opaque_c_data(kind))

@@ -4,7 +4,7 @@ import operator
 import random
 import re
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from windtunnel.speedups.model_state.access import as_dict, is_numpy, loaded_numpy
 from windtunnel.speedups.model_state.search import SCALARS, Part, Place, Search
-from windtunnel.speedups.model_state.stdlib_state import is_unwatchable
 
 
 class ModelState:
@@ -41,10 +40,8 @@ class ModelState:
     def first_change(self) -> str | None:
         """Name something that is no longer as it was. An object that was replaced by an equal one has not changed."""
         now = ModelState(self.model)
-        if now.found.unreadable:
-            return f"{describe(now.found.unreadable[0])} (an iterator)"
-        if place := now.first_unwatchable():
-            return f"{describe(place)} (an object of type {type(now.found.objects[place]).__name__})"
+        for place, what in now.found.unreadable.items():
+            return f"{describe(place)} ({what})"
         for place, part in now.found.parts.items():
             if (old := self.found.parts.get(place)) is None:
                 continue  # whatever holds it has changed too, unless it belongs to a file that was imported since
@@ -59,15 +56,10 @@ class ModelState:
                 return describe(place)
         return None
 
-    def first_unwatchable(self) -> Place | None:
-        """Find an object whose changes can't be seen, such as a queue."""
-        others = ((place, one) for place, one in self.found.objects.items() if place not in self.found.parts)
-        return next((place for place, one in others if is_unwatchable(one)), None)
-
-    def restore(self) -> None:
+    def restore(self, leaving: Collection[Place] = ()) -> None:
         """Put the state back in place, so that every reference to a container or a tensor stays valid."""
-        for part in self.found.parts.values():
-            if has_changed(part):
+        for place, part in self.found.parts.items():
+            if has_changed(part) and place not in leaving:
                 part.access.write(part.target, part.contents)
         for place, (storage, trains) in self._storage.items():
             tensor = self.found.tensors[place]
@@ -75,7 +67,7 @@ class ModelState:
                 tensor.data = storage
             if tensor.requires_grad != trains:
                 tensor.requires_grad_(trains)
-            if place in self._values:
+            if place in self._values and place not in leaving:
                 overwrite(tensor, self._values[place])
 
     def with_values_of(self, earlier: "ModelState") -> "ModelState":

@@ -1,26 +1,26 @@
-"""Reads the state inside objects of Python's standard library, such as an `lru_cache` or a shared value.
+"""Reads the state inside objects of Python's standard library, such as an `lru_cache`, and knows which can't be read.
 
-They are watched for changes and never put back, since a pass only reads them or another process may write to them.
+The readable ones are watched for changes and never put back, since a pass only reads them.
 """
 
 import configparser
+import ctypes
 import functools
 import gc
 import os
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from windtunnel.speedups.model_state.access import ATTRIBUTES, Access, Contents
+from windtunnel.speedups.model_state.access import ATTRIBUTES, Access, Contents, holds_c_numbers
 from windtunnel.speedups.model_state.call_tracing import is_within
 
 _WITH_ATTRIBUTES = (
     *(type(os.environ), configparser.RawConfigParser, configparser.SectionProxy),
     *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary),
 )
-_SHARED_VALUES = "multiprocessing.sharedctypes"
+_C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes.Union, ctypes._Pointer)
 # The objects of these modules are too large to compare before each call, or can't be read without changing them.
 _UNWATCHABLE = (
     *("mmap", "queue", "_queue", "asyncio.queues", "xml", "shelve", "dbm"),
@@ -31,14 +31,6 @@ _UNWATCHABLE = (
 class Holder(NamedTuple):
     access: Access
     further_objects: Sequence[Any] = ()  # that it holds besides what `access` reads
-
-
-@functools.cache
-def shared_access(kind: type) -> Access | None:
-    """Return how to read this kind of object, if it is a value or an event that threads or processes share."""
-    if kind.__module__ == _SHARED_VALUES and hasattr(kind, "get_obj"):
-        return _reading(lambda one: [bytes(one.get_obj())])
-    return _reading(lambda one: [one.is_set()]) if kind is threading.Event else None
 
 
 def holder_of(found: Any) -> Holder | None:
@@ -55,10 +47,15 @@ def holder_of(found: Any) -> Holder | None:
     return None
 
 
-def is_unwatchable(found: Any) -> bool:
-    return type(found) is memoryview or any(
-        is_within(str(kind.__module__), _UNWATCHABLE) for kind in type(found).__mro__
-    )
+@functools.cache
+def is_unwatchable(kind: type) -> bool:
+    modules = (str(base.__module__) for base in kind.__mro__)
+    return kind is memoryview or is_opaque_c_data(kind) or any(is_within(module, _UNWATCHABLE) for module in modules)
+
+
+def is_opaque_c_data(kind: type) -> bool:
+    """Return whether this is a pointer or a structure of ctypes."""
+    return issubclass(kind, _C_DATA) and not holds_c_numbers(kind)
 
 
 def _cached_results(function: Any) -> Holder:
@@ -71,8 +68,4 @@ def _cached_results(function: Any) -> Holder:
 
 
 def _reading(read: Callable[[Any], Contents]) -> Access:
-    return Access(read, leave_as_it_is)
-
-
-def leave_as_it_is(target: Any, contents: Contents) -> None:
-    """Stands in for `write` where the contents can only be read."""
+    return Access(read, lambda target, contents: None)

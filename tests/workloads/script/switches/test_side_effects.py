@@ -18,11 +18,16 @@ from contextlib import closing
 from operator import setitem
 
 import fake_script_graphs
+import numpy as np
 import pytest
 import torch
 from script_loops import Net, train
 from script_switches import switched
 from torch.utils.data import DataLoader
+
+from windtunnel.workloads.script.injected.switches.checking import undisturbed
+from windtunnel.workloads.script.injected.switches.side_effects.rehearsal import lasting_effect
+from windtunnel.workloads.script.injected.switches.switch import Call
 
 NUMBERS = None
 STEPS = 4
@@ -149,6 +154,10 @@ BY_INDEX = (lambda one: one[0], lambda one, count: setitem(one, 0, count))
 COUNTERS = {
     "shared value": (lambda: multiprocessing.Value("i"), *BY_VALUE),
     "shared array": (lambda: multiprocessing.Array("i", 1), *BY_INDEX),
+    "raw value": (lambda: multiprocessing.RawValue("i"), *BY_VALUE),
+    "raw array": (lambda: multiprocessing.RawArray("i", 1), *BY_INDEX),
+    "NumPy on a raw array": (lambda: np.frombuffer(multiprocessing.RawArray("d", 1)), *BY_INDEX),
+    "shared tensor": (lambda: torch.zeros(1).share_memory_(), *BY_INDEX),
     "ctypes": (ctypes.c_int, *BY_VALUE),
     "array": (lambda: array("i", [0]), *BY_INDEX),
     "thread-local": (thread_local, *BY_VALUE),
@@ -162,6 +171,29 @@ def test_no_check_is_counted_as_a_pass(kind):
     counter = make()
     run_and_explain(calling(lambda: write(counter, read(counter) + 1)))
     assert read(counter) == STEPS
+
+
+@pytest.mark.parametrize("kind", [kind for kind in COUNTERS if "shared" in kind or "raw" in kind])
+def test_a_check_keeps_what_another_process_writes_meanwhile(kind):
+    make, read, write = COUNTERS[kind]
+    model = Net(counter=make())
+    with undisturbed(Call(model, (), {})):
+        other = multiprocessing.get_context("fork").Process(target=write, args=(model.counter, 7))
+        other.start()
+        other.join()
+    assert read(model.counter) == 7
+
+
+def test_a_model_that_only_holds_shared_memory_keeps_its_switch():
+    model = Net(counter=multiprocessing.RawValue("i"), table=np.frombuffer(multiprocessing.RawArray("d", 1)))
+    assert run_and_explain(model).acted
+
+
+def test_a_write_to_shared_memory_is_stopped_before_it_happens():
+    flag = multiprocessing.RawValue("i")
+    model = calling(lambda: setattr(flag, "value", 1))
+    assert "uses shared memory" in lasting_effect(Call(model, (torch.ones(1, 4),), {}), model)
+    assert flag.value == 0
 
 
 def test_no_row_is_added_to_a_database():

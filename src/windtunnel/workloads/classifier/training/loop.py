@@ -22,6 +22,7 @@ from windtunnel.workloads.classifier.models.weights_metadata import WeightsMetad
 from windtunnel.workloads.classifier.training.checkpointer import Checkpointer
 from windtunnel.workloads.classifier.training.evaluation import EvalResult
 from windtunnel.workloads.classifier.training.python_state import with_python_state
+from windtunnel.workloads.classifier.training.switch_evidence import switch_evidence
 from windtunnel.workloads.classifier.training.trainer import Trainer
 from windtunnel.workloads.classifier.training.tta import Views
 
@@ -71,7 +72,7 @@ def _observe(trainer: Trainer, last: Epoch) -> Observed:
     """Read back what really ran, which may differ from what the config asked for."""
     ranks, data_parallel = trainer.ranks, trainer.objective.data_parallel
     return Observed(
-        **trainer.switch_evidence().model_dump(),
+        **switch_evidence(trainer).model_dump(),
         device=torch.cuda.get_device_name() if ranks.on_gpu else "cpu",
         processes=ranks.processes,
         backend=ranks.backend,

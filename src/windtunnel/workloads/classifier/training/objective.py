@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
@@ -95,9 +96,13 @@ class Objective(nn.Module):
 
     def detect_probabilities(self, like: Tensor, mixed: bool = True) -> None:
         """Find out whether the model ends in a softmax, by running it. The warm-up calls this once in each mode."""
-        with autocast(like.device, self.half_dtype, mixed), self.offloading(), self.without_kernels():
-            found = gives_probabilities(self._outputs, resized(like, self.image_size))
+        found = gives_probabilities(partial(self.plain_outputs, mixed=mixed), resized(like, self.image_size))
         self.gives_probabilities[self.training] = found
+
+    def plain_outputs(self, images: Tensor, mixed: bool = True) -> Tensor:
+        """Run the model's own Python, with no trace, kernel or compiled code."""
+        with autocast(images.device, self.half_dtype, mixed), self.offloading(), self.without_kernels():
+            return self._outputs(resized(images, self.image_size))
 
     def without_kernels(self) -> AbstractContextManager[object]:
         """The context for the few passes that a run with the fused kernels makes through PyTorch's own layers."""

@@ -15,6 +15,7 @@ from windtunnel.workloads.classifier.training.profiling import (
     trace_steps,
     waited_for,
 )
+from windtunnel.workloads.classifier.training.switch_evidence import switch_evidence
 from windtunnel.workloads.classifier.training.trainer import Trainer
 
 TIMED_SECONDS, TIMED_SECONDS_WITH_LOADER, TRACED_STEPS = 0.25, 1.0, 2
@@ -40,7 +41,7 @@ def time_steps(trainer: Trainer, setup_seconds: float, warm_up_seconds: float, t
 
     trace = Trace(trace_steps(trainer, TRACED_STEPS, trace_path), TRACED_STEPS, trainer.ranks.on_gpu)
     parts = step_parts(trace, step_seconds, waited, _own_kernels())
-    train, seen = trainer.config.train, trainer.switch_evidence()
+    train, seen = trainer.config.train, switch_evidence(trainer)
     idle = {
         "train.fused_kernels": train.fused_kernels and not seen.fused_layers,
         "train.compile": train.compile and not seen.compiled,

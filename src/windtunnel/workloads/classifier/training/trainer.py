@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,15 +17,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from windtunnel.config.resolved import LaunchConfig, ModelConfig
-from windtunnel.config.switches import SwitchEvidence
 from windtunnel.launch.ranks import Ranks
 from windtunnel.measure.probe import usable_cores
-from windtunnel.speedups.channels_last import is_channels_last, to_channels_last
+from windtunnel.speedups.channels_last import to_channels_last
 from windtunnel.speedups.compile import Compilation, compilation_so_far
 from windtunnel.speedups.cudnn_benchmark import before_autotuning, set_autotuning, without_autotuning
 from windtunnel.speedups.errors import attribute_errors_to
 from windtunnel.speedups.model_state.saving import copy_outside_state_dict
-from windtunnel.speedups.model_state.search import with_functions
+from windtunnel.speedups.model_state.search import Search, with_functions
 from windtunnel.speedups.model_state.state import ModelState
 from windtunnel.speedups.precision import set_tf32
 from windtunnel.system.errors import WindtunnelError
@@ -33,15 +33,18 @@ from windtunnel.workloads.classifier.data.loading.feeds import Feed, HostFeed
 from windtunnel.workloads.classifier.data.loading.order import StepShape
 from windtunnel.workloads.classifier.data.loading.rank_data import Decoder, RankData
 from windtunnel.workloads.classifier.job import Job
-from windtunnel.workloads.classifier.models.build import build_model
+from windtunnel.workloads.classifier.models.build import architecture, build_model
+from windtunnel.workloads.classifier.models.catalog import is_function
 from windtunnel.workloads.classifier.models.stems import colour_convolution
 from windtunnel.workloads.classifier.models.user_code import UserFiles
 from windtunnel.workloads.classifier.training.criterion import Criterion, class_weights
 from windtunnel.workloads.classifier.training.evaluation import Evaluation, evaluating
 from windtunnel.workloads.classifier.training.graphed_step import GraphedStep
+from windtunnel.workloads.classifier.training.hidden_state import refuse_hidden_state
 from windtunnel.workloads.classifier.training.mixing import Mixer
 from windtunnel.workloads.classifier.training.objective import Objective, resized
 from windtunnel.workloads.classifier.training.schedule import lr_table
+from windtunnel.workloads.classifier.training.spare_objects import spare_objects
 from windtunnel.workloads.classifier.training.step import Step
 from windtunnel.workloads.classifier.training.step_table import StepTable
 from windtunnel.workloads.classifier.training.update import Update
@@ -61,8 +64,8 @@ class Trainer:
         self.gpus = gpus_of(self.config.launch, ranks)
         self.threads = max(1, usable_cores() // self.config.launch.processes)  # for compiling
         _seed_everything(self.seed, 0)  # a user's file may draw random numbers when it is loaded
-        files, names = UserFiles(job.model.name), self.config.functions | job.functions
-        functions = {key: files.load_for_batches(key, name, ranks.device) for key, name in names.items()}
+        self._job, self._files = job, UserFiles(job.model.name)
+        functions = self._load_functions(self._files)
         decoder = _decoder() if train.gpu_decode else None
         transform = functions.get("data.transform")
         data = RankData(
@@ -78,7 +81,7 @@ class Trainer:
                 first = self.order.rehearsal(self.shapes[0])
                 fuse_feeds({data.feed: first, data.evaluation_feed: data.evaluation_passes}, self.threads)
 
-        self.model = self._build_model(job.model, files)
+        self.model = self._build_model(job.model, self._files)
         optim, classes = self.config.optim, len(self.info.classes)
         weights = class_weights(optim, data.labels, classes)
         criterion = Criterion(optim.label_smoothing, weights, functions.get(_LOSS), ranks.device)
@@ -110,11 +113,36 @@ class Trainer:
 
     def warm_up(self) -> None:
         """Autotune, compile and capture, and then undo all that this did to the training's state."""
+        with_spares: Callable[[], AbstractContextManager[None]] = nullcontext
+        if self.initial_state.found.unreadable or self._initial_feed_state.found.unreadable:
+            with_spares = spare_objects(Search(self._with_functions), self._build_spare, self._files)
+        with with_spares(), self._on_capture_stream():
+            self._examine_model()
+        self.initial_state.restore()
+        with with_spares():
+            self._run_every_shape()
+        initial = self.initial_state if self.graph is None else self.graph.graphs.initial
+        self._initial_feed_state.restore()
+        initial.restore()
+        self.initial_state = ModelState(self._with_functions)  # frees the copy of the weights
+        initial.forget_values()
+        self.update.reset()
+        self._clear_counts()
+        _seed_everything(self.seed, self.ranks.rank + 1)  # each rank drops out other units
+        if self.config.train.compile:
+            self.compilation = compilation_so_far()
+
+    def _examine_model(self) -> None:
+        with before_autotuning() if self.objective.fusion else nullcontext():
+            self.objective.detect_probabilities(self.one_batch(self.shapes[0].sizes[0]).images)
+        train, has_users_code = self.config.train, is_function(self._job.model.name) or _LOSS in self.config.functions
+        if has_users_code and (train.cuda_graph or train.fused_kernels):
+            with _suspecting(None if train.activations == "keep" else "train.activations"):
+                refuse_hidden_state(self)
+
+    def _run_every_shape(self) -> None:
         early = (shape for epoch, _ in enumerate(self.config.data.early_sizes, 1) for shape in self.shapes_in(epoch))
         shapes = list(dict.fromkeys([*self.shapes, *early]))
-        with self._on_capture_stream(), before_autotuning() if self.objective.fusion else nullcontext():
-            self.objective.detect_probabilities(self.one_batch(self.shapes[0].sizes[0]).images)
-        self.initial_state.restore()
         if self.config.train.fused_kernels:
             with self._on_capture_stream(), _suspecting("train.fused_kernels"):
                 from windtunnel.workloads.classifier.training.fusion_warm_up import warm_up_fusion
@@ -140,16 +168,6 @@ class Trainer:
             for gpu in self.gpus:
                 torch.cuda.reset_peak_memory_stats(gpu)
             self._warm_up_step(self.run_step, self.shapes[0], self.feed)
-        initial = self.initial_state if self.graph is None else self.graph.graphs.initial
-        self._initial_feed_state.restore()
-        initial.restore()
-        self.initial_state = ModelState(self._with_functions)  # frees the copy of the weights
-        initial.forget_values()
-        self.update.reset()
-        self._clear_counts()
-        _seed_everything(self.seed, self.ranks.rank + 1)  # each rank drops out other units
-        if self.config.train.compile:
-            self.compilation = compilation_so_far()
 
     def prepare(self, shape: StepShape, feed: Feed) -> None:
         """Make `run_step` ready for this shape and feed. That takes a few steps, which change the weights."""
@@ -173,36 +191,6 @@ class Trainer:
     def one_batch(self, size: int) -> Batch:
         self.feed.start(self.order.rehearsal(StepShape((size,), size)))
         return self.feed.next(size)
-
-    def switch_evidence(self) -> SwitchEvidence:
-        """Prove that the switches acted. All of it is read back from PyTorch and the counters, not from the config."""
-        on_gpu, graph, objective = self.ranks.on_gpu, self.graph, self.objective
-        host = self.feed if isinstance(self.feed, HostFeed) else None
-        compiled = compilation_so_far() if self.compilation else None
-        has_tf32 = on_gpu and torch.cuda.get_device_capability() >= (8, 0)
-        fused = bool(self.update.optimizer.defaults["fused"])
-        return SwitchEvidence(
-            dtypes=self.dtypes,
-            tf32_convolutions=has_tf32 and torch.backends.cudnn.allow_tf32 if on_gpu else None,
-            tf32_matmul=has_tf32 and torch.backends.cuda.matmul.allow_tf32 if on_gpu else None,
-            cudnn_benchmark=on_gpu and torch.backends.cudnn.benchmark,
-            channels_last=is_channels_last(self.model),
-            data_on_device=host is None,
-            num_workers=host.loader.num_workers if host else 0,
-            host_batches=host.batches if host else 0,
-            pinned_batches=host.pinned if host else 0,
-            gpu_decoded_images=host.decoded if host else 0,
-            fused_optimizer=fused,
-            compiled=compiled is not None and compiled.graphs > 0,
-            graph_breaks=compiled.graph_breaks if compiled else None,
-            recompiles=compiled.graphs - self.compilation.graphs if compiled and self.compilation else None,
-            cuda_graph=graph is not None and graph.replays > 0,
-            optimizer_in_graph=graph is not None and fused,
-            graph_replays=graph.replays if graph else 0,
-            recomputed_blocks=len(objective.checkpointing.ran) if objective.checkpointing else 0,
-            offloaded_bytes=objective.offload.bytes if objective.offload else 0,
-            fused_layers=len(objective.fusion.state.ran) if objective.fusion else 0,
-        )
 
     def peak_gpu_bytes(self) -> int | None:
         return max(self.peak_gpu_bytes_by_device(), default=None)
@@ -240,6 +228,15 @@ class Trainer:
         if not (data.mixup or data.cutmix):
             return None
         return Mixer(data.mixup, data.cutmix, self.order.side, self.ranks.device)
+
+    def _load_functions(self, files: UserFiles) -> dict[str, Callable[..., Any]]:
+        names = self.config.functions | self._job.functions
+        return {key: files.load_for_batches(key, name, self.ranks.device) for key, name in names.items()}
+
+    def _build_spare(self, files: UserFiles) -> nn.Module:
+        size = self.config.data.image_size or self.info.size
+        model = architecture(self._job.model, len(self.info.classes), size, files)
+        return with_functions(model, self._load_functions(files))
 
     def _build_model(self, located: ModelConfig, files: UserFiles) -> nn.Module:
         _seed_everything(self.seed, 0)

@@ -1,4 +1,4 @@
-"""Puts stand-ins where a model could find an iterator or an open file, whose position a check could not put back."""
+"""Puts stand-ins where a model could find what a check can't put back: an iterator, an open file or shared memory."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any, NoReturn
 
 from windtunnel.speedups.model_state.guard import substituting
-from windtunnel.speedups.model_state.search import Place, Search
+from windtunnel.speedups.model_state.search import Search
+from windtunnel.speedups.model_state.shared_state import is_in_shared_memory
 from windtunnel.speedups.model_state.state import describe
 from windtunnel.workloads.script.injected.switches.switch import patch
 
@@ -22,15 +23,19 @@ _METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
 def standing_in(found: Search, refuse: Callable[[str], NoReturn]) -> Iterator[None]:
     """In the block, this thread's first use of such an object calls `refuse`. Merely holding one does not."""
     # An iterator that is written in Python has attributes, which a check does put back.
+    handles = (place for place, one in found.objects.items() if _is_handle(type(one)) and place not in found.parts)
+    memory = (place for place in found.shared_parts() if is_in_shared_memory(found.objects[place]))
     opaque = {
-        id(one): place for place, one in found.objects.items() if _is_handle(type(one)) and place not in found.parts
+        id(found.objects[place]): f"{what} ({'an argument' if place[0] == 'arguments' else describe(place)})"
+        for what, places in (("an iterator or an open file", handles), ("shared memory", memory))
+        for place in places
     }
 
-    def place_within(value: Any) -> Place | None:
+    def name_within(value: Any) -> str | None:
         if type(value) in _METHODS:
             return opaque.get(id(value.__self__))
         if type(value) is partial:
-            return next(filter(None, map(place_within, (value.func, *value.args))), None)
+            return next(filter(None, map(name_within, (value.func, *value.args))), None)
         return opaque.get(id(value))
 
     def stand_in(value: Any) -> Any:
@@ -38,8 +43,8 @@ def standing_in(found: Search, refuse: Callable[[str], NoReturn]) -> Iterator[No
             items = list(map(stand_in, value))
             is_same = all(new is old for new, old in zip(items, value, strict=True))
             return value if is_same else getattr(value, "_make", type(value))(items)
-        place = place_within(value)
-        return value if place is None else _StandIn(value, partial(refuse, f"uses {_name(place)}"))
+        name = name_within(value)
+        return value if name is None else _StandIn(value, partial(refuse, f"uses {name}"))
 
     with ExitStack() as stack:
         if opaque:
@@ -57,11 +62,6 @@ def _is_handle(kind: type) -> bool:
     return (issubclass(kind, Iterator) and kind not in weakref.ProxyTypes) or kind.__module__ == "_csv"
 
 
-def _name(place: Place) -> str:
-    where = "an argument" if place[0] == "arguments" else describe(place)
-    return f"an iterator or an open file ({where})"
-
-
 def _forwarding(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
 
@@ -70,7 +70,8 @@ class _StandIn:
     __slots__ = ("_real", "_refuse", "_thread")
 
     def __init__(self, real: Any, refuse: Callable[[], NoReturn]) -> None:
-        self._real, self._refuse, self._thread = real, refuse, threading.get_ident()
+        for name, value in zip(self.__slots__, (real, refuse, threading.get_ident()), strict=True):
+            object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         if threading.get_ident() == self._thread and name != "__dict__":
@@ -78,7 +79,8 @@ class _StandIn:
         return getattr(self._real, name)
 
     __next__, __iter__, __len__, __call__ = map(_forwarding, ("__next__", "__iter__", "__len__", "__call__"))
-    __enter__, __exit__ = map(_forwarding, ("__enter__", "__exit__"))
+    __enter__, __exit__, __setattr__ = map(_forwarding, ("__enter__", "__exit__", "__setattr__"))
+    __getitem__, __setitem__ = map(_forwarding, ("__getitem__", "__setitem__"))
 
     def __bool__(self) -> bool:
         return bool(self._real)

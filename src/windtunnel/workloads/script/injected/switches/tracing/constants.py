@@ -6,7 +6,6 @@ Neither can be captured, but neither depends on the batch or on a weight, so a c
 
 from __future__ import annotations
 
-import sys
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -14,14 +13,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from windtunnel.speedups.model_state.hidden_state import OPERATORS, may_be_an_extensions
 from windtunnel.workloads.script.injected.switches.nested import tensors_in
 
 _SOURCE_POSITIONS = {"to": 0, "cuda": 0, "type_as": 0, "tensor": 0, "as_tensor": 0, "new_tensor": 1}
 _READS = ("__bool__", "__int__", "__float__", "__index__", "item")
 # These give a tensor's address to other code, such as a Triton kernel, which may write there.
 _EXPORTS = ("data_ptr", "untyped_storage", "__dlpack__")
-_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)  # of `torch.ops`, where extensions add their own
-_NOT_EXTENSIONS = sys.stdlib_module_names | {"torch", "numpy"}
 _TRANSFERS = (*_SOURCE_POSITIONS, *_READS)
 
 
@@ -104,7 +102,7 @@ class FindingConstants(TorchFunctionMode):
         self.used.update(map(id, given))
         self.still_alive.update({id(one): one for one in given if not one.requires_grad})
         self.reads_gradients |= name == "__get__" and getattr(function.__self__, "__name__", "") == "grad"
-        if name in _EXPORTS or isinstance(function, _OPERATORS):
+        if name in _EXPORTS or isinstance(function, OPERATORS):
             self._constants.forget(*given)
         is_constant = all(map(self._is_constant, given))
         drawn = self._generator.get_state() if is_constant else None
@@ -130,11 +128,10 @@ class FindingConstants(TorchFunctionMode):
 
     def before_c_call(self, function: Any) -> None:
         """An extension may write to any tensor, since neither its arguments nor its writes can be seen."""
-        if isinstance(function, _OPERATORS):  # whose arguments `__torch_function__` sees
+        if may_be_an_extensions(function):
             self.compiled_modules.add(function.__module__)
-        elif function.__module__ and function.__module__.partition(".")[0] not in _NOT_EXTENSIONS:
-            self._constants.clear()
-            self.compiled_modules.add(function.__module__)
+            if not isinstance(function, OPERATORS):  # whose arguments `__torch_function__` sees
+                self._constants.clear()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)

@@ -13,14 +13,13 @@ from torch.autograd.function import BackwardCFunction
 
 from windtunnel.speedups.model_state.call_tracing import recording_code
 from windtunnel.speedups.model_state.guard import Attribute, Guard
+from windtunnel.speedups.model_state.hidden_state import hidden_state
 from windtunnel.speedups.model_state.pass_search import PassSearch
 from windtunnel.speedups.model_state.search import Search
-from windtunnel.speedups.model_state.stdlib_state import is_unwatchable
 from windtunnel.workloads.script.injected.switches.checking import differentiate, undisturbed, without_tuning
 from windtunnel.workloads.script.injected.switches.switch import Call, Forward
 from windtunnel.workloads.script.injected.switches.tracing.constants import FindingConstants
 from windtunnel.workloads.script.injected.switches.tracing.dependencies import Dependencies
-from windtunnel.workloads.script.injected.switches.tracing.extensions import extensions_among
 from windtunnel.workloads.script.injected.switches.tracing.inner_gradients import retains_gradient
 from windtunnel.workloads.script.injected.switches.tracing.tensors import as_non_leaves, distinct_tensors, walk_graph
 
@@ -91,10 +90,7 @@ class Inspection:
 
     def hidden_state(self, found: PassSearch) -> str | None:
         """Say what the pass uses that no guard can watch."""
-        objects = found.objects.values()
-        hidden = [f"a compiled extension ({one})" for one in extensions_among(self.constants.compiled_modules, objects)]
-        hidden += [f"an object of type {type(one).__name__}" for one in objects if is_unwatchable(one)]
-        return f"it uses {hidden[0]}, whose state could change unseen" if hidden else None
+        return hidden_state(self.constants.compiled_modules, found)
 
     def guard(self) -> Guard:
         return Guard(self.search(), self.device, ignored=self.kept)

@@ -1,33 +1,54 @@
-"""Finds the C, C++ and Cython extensions that a pass uses. A CUDA graph or a trace would freeze the state in one."""
+"""Finds what a pass uses that can't be watched: C, C++ and Cython extensions, and objects such as queues.
+
+A CUDA graph or a trace would freeze the state in one.
+"""
 
 from __future__ import annotations
 
 import builtins
 import ctypes
+import sys
 import types
 from collections.abc import Iterable, Iterator, MappingView
 from functools import cache
 from typing import Any
 
+import torch
 from torch.autograd.graph import Node
 
 from windtunnel.speedups.model_state.call_tracing import is_within
-from windtunnel.speedups.model_state.search import is_standard
+from windtunnel.speedups.model_state.search import Search, is_standard
+from windtunnel.speedups.model_state.stdlib_state import is_unwatchable
 
+OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)  # of `torch.ops`, where extensions add their own
+_NOT_EXTENSIONS = sys.stdlib_module_names | {"torch", "numpy"}
 # What these launch depends only on their arguments and on PyTorch's settings. Triton builds the last two modules.
 _STATELESS = ("torch", "numpy", "torchvision", "triton", "__triton_launcher", "cuda_utils")
 _BINDINGS = "pybind11_builtins"  # has the base classes of all that pybind11 exposes, PyTorch's classes included
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _PYTHONS_CLASSES = {one.__name__ for module in (builtins, types) for one in vars(module).values() if type(one) is type}
 _FUNCTION_PARTS = ("PyCapsule", "instancemethod", "builtin_method")  # Python's own too, but it exports none of them
-_OPERATORS = "torch._ops."  # an operator's module is this and its namespace
+_OPERATOR_MODULES = "torch._ops."  # an operator's module is this and its namespace
 _PYTORCHS_NAMESPACES = ("aten", "prims", "profiler", "c10d", "_c10d_functional")
 
 
-def extensions_among(called_modules: Iterable[str], reachable: Iterable[Any]) -> list[str]:
-    """`called_modules` are those of the C functions and operators that the pass called, and `reachable` its objects."""
+def may_be_an_extensions(function: Any) -> bool:
+    """Return whether this C function or operator is worth the closer look that `hidden_state` gives its module."""
+    module = function.__module__
+    return isinstance(function, OPERATORS) or bool(module and module.partition(".")[0] not in _NOT_EXTENSIONS)
+
+
+def hidden_state(called_modules: Iterable[str], found: Search) -> str | None:
+    """Say what a pass uses that can't be watched, given the modules of the C functions and operators that it called."""
+    objects = found.objects.values()
+    hidden = [f"a compiled extension ({one})" for one in _extensions_among(called_modules, objects)]
+    hidden += [f"an object of type {kind.__name__}" for kind in map(type, objects) if is_unwatchable(kind)]
+    return f"it uses {hidden[0]}, whose state could change unseen" if hidden else None
+
+
+def _extensions_among(called_modules: Iterable[str], reachable: Iterable[Any]) -> list[str]:
     modules = {*called_modules, *_compiled_objects(reachable)}
-    names = {module.removeprefix(_OPERATORS) for module in modules if not is_standard(module)}
+    names = {module.removeprefix(_OPERATOR_MODULES) for module in modules if not is_standard(module)}
     return sorted(name for name in names if not is_within(name, (*_STATELESS, *_PYTORCHS_NAMESPACES, _BINDINGS)))
 
 
