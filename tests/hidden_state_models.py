@@ -5,6 +5,7 @@ import multiprocessing
 
 import markupsafe
 import numpy as np
+import pydantic
 import torch
 import torchvision
 from stateful_models import Scaled
@@ -55,14 +56,23 @@ def shared_tensor(classes):
     return Scaled(classes, lambda model, _: model.scale, scale=torch.ones(()).share_memory_())
 
 
-def harmless(classes):
-    """It calls one of torchvision's operators, and holds a library and a shared value that no pass uses."""
+def tensor_on_a_shared_array(classes):
+    scale = torch.from_numpy(np.frombuffer(multiprocessing.RawArray("f", [1.0]), np.float32))
+    return Scaled(classes, lambda model, _: float(model.scale), scale=scale)
 
-    def factor(_, logits):
-        boxes = logits.new_ones(1, 5).triu(3)
+
+class Options(pydantic.BaseModel):
+    scale: float = 1.0
+
+
+def harmless(classes):
+    """It reads its options, calls an operator of torchvision, and holds a library and a shared value unused."""
+
+    def factor(model, logits):
+        boxes = logits.new_ones(1, 5).triu(3) * getattr(model.options, "scale", 1)
         return torchvision.ops.roi_align(logits.new_ones(1, 1, 6, 4), boxes, 1).view(1, 1)
 
-    return Scaled(classes, factor, c_library=C_LIBRARY, shared_epoch=multiprocessing.Value("i"))
+    return Scaled(classes, factor, options=Options(), c_library=C_LIBRARY, shared_epoch=multiprocessing.Value("i"))
 
 
 def loss(logits, labels):

@@ -231,8 +231,9 @@ CHANGING = [
     *("running_mean", "rebound_buffer", "numpy_generator", "legacy_numpy_generator", "python_generator"),
     *("torch_generator", "in_closure", "in_default_argument", "in_hook", "in_global", "in_global_dict", "in_class"),
     *("alternating", "in_typed_array", "in_thread_local", "in_c_integer", "in_context_variable"),
-    *("in_shared_value", "in_raw_value", "in_event", "in_cpu_tensor"),
+    "in_cpu_tensor",
 ]
+SHARED = ["in_shared_value", "in_raw_value", "in_event"]
 
 
 def in_iterator(classes):

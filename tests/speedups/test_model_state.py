@@ -1,14 +1,13 @@
 """State that a model keeps in Python: it is noticed, undone after the warm-up, and kept in checkpoints."""
 
 import io
-import sys
 
 import pytest
 import timm
 import torch
 import torchvision
 from harness import STATEFUL, TUNED, assert_same_training
-from stateful_models import CHANGING, UNREADABLE
+from stateful_models import CHANGING, SHARED, UNREADABLE
 
 from windtunnel.speedups.errors import CannotUse
 from windtunnel.speedups.model_state.saving import CannotSave, load_changes, save_changes, save_outside_state_dict
@@ -16,7 +15,6 @@ from windtunnel.speedups.model_state.state import ModelState
 from windtunnel.workloads.classifier.training.evaluation import evaluating
 
 IMAGES = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-SHARED = ("in_shared_value", "in_raw_value", "in_event")
 KERNELS = {"train.fused_kernels": True, "train.channels_last": True}
 
 
@@ -32,7 +30,7 @@ def passes(model, count=3):
     return torch.stack([model(IMAGES).detach() for _ in range(count)])
 
 
-@pytest.mark.parametrize("name", [*CHANGING[:-1], *UNREADABLE, "making_objects"])
+@pytest.mark.parametrize("name", [*CHANGING[:-1], *SHARED, *UNREADABLE, "making_objects"])
 def test_each_pass_is_seen_to_change_the_state(name):
     model = build(name)
     passes(model)
@@ -101,7 +99,7 @@ def test_restoring_undoes_passes(name):
     assert torch.equal(passes(model), passes(build(name)))
 
 
-@pytest.mark.parametrize("name", [name for name in CHANGING if name != "rebound_buffer"])
+@pytest.mark.parametrize("name", [name for name in CHANGING + SHARED if name != "rebound_buffer"])
 def test_saved_changes_carry_a_new_model_on(name):
     model, resumed, file = build(name), build(name), io.BytesIO()
     start = ModelState(model)
@@ -149,25 +147,12 @@ def test_a_shared_value_that_no_pass_changes_is_no_obstacle():
 
 
 @pytest.mark.parametrize(
-    "name", ["in_dict", "in_global", "in_shared_value", "numpy_generator", "initialised_by_first_batch", *UNREADABLE]
+    "name", ["in_dict", "in_global", "numpy_generator", "initialised_by_first_batch", *SHARED[:2], *UNREADABLE]
 )
 def test_the_warm_up_leaves_no_trace(harness, name):
     cold, warm = (harness.trainer(model=f"{STATEFUL}:{name}") for _ in range(2))
     warm.warm_up()
     assert torch.equal(passes(warm.model), passes(cold.model))
-    assert vars(sys.modules["windtunnel_user_model"]) is type(warm.model).forward.__globals__
-
-
-@pytest.mark.parametrize("key", ["optim.loss", "data.transform"])
-def test_the_warm_up_takes_nothing_from_the_iterator_of_a_loss_or_a_transform(harness, tmp_path, key):
-    (tmp_path / "own.py").write_text(
-        "import itertools, torch\ncalls = itertools.count()\n"
-        "def loss(logits, labels): next(calls); return torch.nn.functional.cross_entropy(logits, labels)\n"
-        "def transform(images): next(calls); return images\n"
-    )
-    function = key.rpartition(".")[2]
-    harness.trainer({key: f"{tmp_path / 'own.py'}:{function}"}).warm_up()
-    assert next(sys.modules[f"windtunnel_user_{function}"].calls) == 0
 
 
 @pytest.mark.parametrize(
@@ -189,7 +174,7 @@ def test_the_fused_kernels_refuse_a_pass_that_reads_the_clock(harness):
 @pytest.mark.parametrize(
     ("name", "why"),
     [
-        *((name, "each pass changes") for name in (*CHANGING, "in_iterator", "making_objects") if name not in SHARED),
+        *((name, "each pass changes") for name in (*CHANGING, "in_iterator", "making_objects")),
         *((name, "another process or thread") for name in SHARED),
         ("counting_epochs", "evaluation or another batch size changes model.epochs"),
         ("initialised_by_first_batch", "a replay does not give"),

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from functools import cache
 from operator import attrgetter
 from types import CellType, MemberDescriptorType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -79,7 +79,9 @@ def _write_context_variable(variable: ContextVar[Any], contents: list[Any]) -> N
 
 def _read_attributes(target: Any) -> dict[str, Any]:
     """Those in `__dict__` and in `__slots__`."""
-    found = dict(getattr(target, "__dict__", {}))
+    found, kind = {}, cast(Any, type(target))
+    with suppress(AttributeError):  # without `__getattr__`, in which a lazy object would do its work or fail
+        found.update(kind.__getattribute__(target, "__dict__"))
     for name, slot in _slots(target).items():
         with suppress(AttributeError):
             found[name] = slot.__get__(target)

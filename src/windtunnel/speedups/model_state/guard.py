@@ -120,9 +120,9 @@ class _Definitions:
 def _live_views(part: Part) -> list[Collection[Any]]:
     """Return views that list the part's contents in their order, or none if it has to be read anew each time."""
     if part.access is ATTRIBUTES:
-        attributes = getattr(part.target, "__dict__", None)
         has_slots = any("__slots__" in vars(kind) and kind.__slots__ for kind in type(part.target).__mro__)  # type: ignore[attr-defined]
-        return [] if attributes is None or has_slots else [attributes.values()]
+        attributes = None if has_slots else getattr(part.target, "__dict__", None)
+        return [] if attributes is None else [attributes.values()]
     if part.access.read is read_dict:
         kind: Any = OrderedDict if isinstance(part.target, OrderedDict) else dict
         return [kind.keys(part.target), kind.values(part.target)]

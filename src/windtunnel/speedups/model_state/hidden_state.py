@@ -23,7 +23,7 @@ from windtunnel.speedups.model_state.stdlib_state import is_unwatchable
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)  # of `torch.ops`, where extensions add their own
 _NOT_EXTENSIONS = sys.stdlib_module_names | {"torch", "numpy"}
 # What these launch depends only on their arguments and on PyTorch's settings. Triton builds the last two modules.
-_STATELESS = ("torch", "numpy", "torchvision", "triton", "__triton_launcher", "cuda_utils")
+_STATELESS = ("torch", "numpy", "torchvision", "pydantic_core", "triton", "__triton_launcher", "cuda_utils")
 _BINDINGS = "pybind11_builtins"  # has the base classes of all that pybind11 exposes, PyTorch's classes included
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _PYTHONS_CLASSES = {one.__name__ for module in (builtins, types) for one in vars(module).values() if type(one) is type}

@@ -24,11 +24,12 @@ _COMPUTED_NAMES = frozenset({"getattr", "vars", "attrgetter"})
 class PassSearch(Search):
     """Finds only what a pass can read, given the code that it ran."""
 
-    def __init__(self, model: nn.Module, ran: set[CodeType]) -> None:
+    def __init__(self, model: nn.Module, ran: set[CodeType], only_named: bool = False) -> None:
+        """A pass that calls `getattr` is taken to read every attribute, unless `only_named` is set."""
         self._ran = ran
         self._mentioned = _ALWAYS_READ.union(*map(names_in, ran))
         self._loaded_globals: set[str] = set()
-        self._computes_names = any(_computes_names(code) for code in ran)
+        self._computes_names = not only_named and any(_computes_names(code) for code in ran)
         super().__init__(model)
 
     def reads(self, part: Part, key: Any) -> bool:

@@ -28,7 +28,7 @@ from windtunnel.speedups.model_state.access import (
     is_numpy,
     value_access,
 )
-from windtunnel.speedups.model_state.shared_state import is_in_shared_memory, is_shared, shared_access
+from windtunnel.speedups.model_state.shared_state import is_shared, shared_access, shared_among
 from windtunnel.speedups.model_state.stdlib_state import is_opaque_c_data, is_unwatchable
 
 Place = tuple[str | int, ...]  # the attributes and keys that lead to an object; the same in every process
@@ -38,7 +38,7 @@ _OUR_WRAPPERS = ("windtunnel.speedups", "windtunnel.workloads.classifier.trainin
 # These packages keep caches, counters and handles of their own, which are not part of a model.
 _INTERNALS = (
     *("torch._", "torch.fx", "torch.jit", "torch.utils", "torch.distributed", "torch.cuda", "torch.amp"),
-    *("triton", "numpy", *_OUR_WRAPPERS),
+    *("triton", "numpy", "pydantic", *_OUR_WRAPPERS),
 )
 _STANDARD_HOLDERS = ("argparse", "collections")
 _DICT: Any = container_access(dict)
@@ -99,9 +99,10 @@ class Search:
         return [place for place, one in values if is_shared(one)]
 
     def shared_tensors(self) -> list[Place]:
-        """List the tensors in shared memory, other than the layers' parameters and buffers."""
-        others = ((place, tensor) for place, tensor in self.tensors.items() if "_buffers" not in place)
-        return [place for place, tensor in others if is_in_shared_memory(tensor)]
+        """List the tensors in shared memory, other than parameters, buffers and a batch from a loader's worker."""
+        places = [place for place in self.tensors if "_buffers" not in place and place[0] != "arguments"]
+        shared = shared_among([self.tensors[place] for place in places])
+        return [place for place in places if id(self.tensors[place]) in shared]
 
     def _add(self, place: Place, items: Iterable[tuple[Any, Any]]) -> None:
         for position, (key, value) in enumerate(items):

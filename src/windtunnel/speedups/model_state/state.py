@@ -4,7 +4,7 @@ import operator
 import random
 import re
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from windtunnel.speedups.model_state.access import as_dict, is_numpy, loaded_numpy
 from windtunnel.speedups.model_state.search import SCALARS, Part, Place, Search
+from windtunnel.speedups.model_state.shared_state import is_shared
 
 
 class ModelState:
@@ -27,6 +28,7 @@ class ModelState:
         self._device = next(model.parameters(), torch.empty(0)).device
         self._storage = {place: (t.detach(), t.requires_grad) for place, t in self.found.tensors.items()}
         self._values: dict[Place, Tensor] = {}
+        self.shared_tensors = set(self.found.shared_tensors())
         self.copy_values(place for place, t in self.found.tensors.items() if copy_tensors or t.device != self._device)
 
     def copy_values(self, places: Iterable[Place]) -> None:
@@ -56,10 +58,13 @@ class ModelState:
                 return describe(place)
         return None
 
-    def restore(self, leaving: Collection[Place] = ()) -> None:
-        """Put the state back in place, so that every reference to a container or a tensor stays valid."""
-        for place, part in self.found.parts.items():
-            if has_changed(part) and place not in leaving:
+    def restore(self) -> None:
+        """Put the state back in place, so that every reference to a container or a tensor stays valid.
+
+        What other processes or threads may write to is left as it is.
+        """
+        for part in self.found.parts.values():
+            if has_changed(part) and not is_shared(part.target):
                 part.access.write(part.target, part.contents)
         for place, (storage, trains) in self._storage.items():
             tensor = self.found.tensors[place]
@@ -67,7 +72,7 @@ class ModelState:
                 tensor.data = storage
             if tensor.requires_grad != trains:
                 tensor.requires_grad_(trains)
-            if place in self._values and place not in leaving:
+            if place in self._values and place not in self.shared_tensors:
                 overwrite(tensor, self._values[place])
 
     def with_values_of(self, earlier: "ModelState") -> "ModelState":

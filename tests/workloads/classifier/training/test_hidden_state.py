@@ -19,6 +19,7 @@ REASONS = {
     "shared_value": "model.scale, which another process",
     "shared_array": "model.scales, which another process",
     "shared_tensor": "model.scale, which another process",
+    "tensor_on_a_shared_array": "model.scale, which another process",
 }
 
 

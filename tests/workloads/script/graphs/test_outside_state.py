@@ -22,6 +22,7 @@ from xml.etree.ElementTree import Element
 import kiwisolver
 import markupsafe
 import numpy as np
+import pydantic
 import pytest
 import torch
 import torchvision
@@ -282,6 +283,20 @@ def test_the_compiled_classes_of_pytorch_and_numpy_are_no_extension(device, same
 
     held = {"scales": np.ones(1, np.float32), "kind": torch._C.IntType.get()}
     assert_replayed(same_as_eager(lambda: train(Net(body, **held), device)), 6, 1)
+
+
+def test_options_in_a_pydantic_model_are_watched(device, same_as_eager):
+    class Options(pydantic.BaseModel):
+        scale: float = 1.0
+
+    def loss_of(model, batch, step):
+        model.options.scale = 1.0 if step < 5 else 0.5
+        return squared(model, batch, step)
+
+    run = same_as_eager(
+        lambda: train(Net(lambda net, x: net.plain(x) * net.options.scale, options=Options()), device, loss_of)
+    )
+    assert run.graph.acted, run.graph.detail
 
 
 def test_the_operators_of_pytorch_and_torchvision_are_no_extension(device, same_as_eager):

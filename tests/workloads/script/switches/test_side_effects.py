@@ -158,6 +158,8 @@ COUNTERS = {
     "raw array": (lambda: multiprocessing.RawArray("i", 1), *BY_INDEX),
     "NumPy on a raw array": (lambda: np.frombuffer(multiprocessing.RawArray("d", 1)), *BY_INDEX),
     "shared tensor": (lambda: torch.zeros(1).share_memory_(), *BY_INDEX),
+    "shared tensor's data": (lambda: torch.zeros(1).share_memory_(), torch.sum, lambda one, n: one.data.fill_(n)),
+    "tensor on a raw array": (lambda: torch.from_numpy(np.frombuffer(multiprocessing.RawArray("d", 1))), *BY_INDEX),
     "ctypes": (ctypes.c_int, *BY_VALUE),
     "array": (lambda: array("i", [0]), *BY_INDEX),
     "thread-local": (thread_local, *BY_VALUE),
@@ -186,7 +188,15 @@ def test_a_check_keeps_what_another_process_writes_meanwhile(kind):
 
 def test_a_model_that_only_holds_shared_memory_keeps_its_switch():
     model = Net(counter=multiprocessing.RawValue("i"), table=np.frombuffer(multiprocessing.RawArray("d", 1)))
+    model.tensor = torch.zeros(1).share_memory_()
     assert run_and_explain(model).acted
+
+
+def test_memory_that_is_borrowed_but_private_is_put_back(tmp_path):
+    np.save(tmp_path / "counts.npy", np.zeros(1))
+    counters = np.load(tmp_path / "counts.npy", mmap_mode="c"), torch.from_numpy(np.zeros(1))
+    assert run_and_explain(calling(lambda: [setitem(one, 0, one[0] + 1) for one in counters])).acted
+    assert [one[0] for one in counters] == [STEPS, STEPS]
 
 
 def test_a_write_to_shared_memory_is_stopped_before_it_happens():

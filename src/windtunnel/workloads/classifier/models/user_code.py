@@ -21,10 +21,6 @@ class UserFiles:
         self._model_file = model_name.rpartition(":")[0]
         self._modules: dict[str, ModuleType] = {}
 
-    def unloaded(self) -> "UserFiles":
-        """Return a loader that runs the same files anew."""
-        return UserFiles(f"{self._model_file}:")
-
     def load(self, key: str, name: str) -> Callable[..., Any]:
         """`name` is the value of the parameter `key`, with an absolute path."""
         file, _, function = name.rpartition(":")

@@ -51,7 +51,7 @@ def _why_not(model: nn.Module, passes: Callable[[], None]) -> str | None:
     passes()  # the first ones may import, compile or load a constant
     with torch.autograd.set_multithreading_enabled(False), recording_code(see) as ran:  # it sees only this thread
         passes()
-    found = PassSearch(model, ran)
+    found = PassSearch(model, ran, only_named=True)  # or a tokenizer that the model merely holds would count
     for place in (*found.shared_parts(), *found.shared_tensors()):
         return f"it uses {describe(place)}, which another process or thread could change unseen"
     return hidden_state(called, found)

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from windtunnel.config.resolved import LaunchConfig, ModelConfig
+from windtunnel.config.resolved import LaunchConfig
 from windtunnel.launch.ranks import Ranks
 from windtunnel.measure.probe import usable_cores
 from windtunnel.speedups.channels_last import to_channels_last
@@ -65,7 +65,7 @@ class Trainer:
         self.threads = max(1, usable_cores() // self.config.launch.processes)  # for compiling
         _seed_everything(self.seed, 0)  # a user's file may draw random numbers when it is loaded
         self._job, self._files = job, UserFiles(job.model.name)
-        functions = self._load_functions(self._files)
+        functions = self._load_functions()
         decoder = _decoder() if train.gpu_decode else None
         transform = functions.get("data.transform")
         data = RankData(
@@ -81,7 +81,7 @@ class Trainer:
                 first = self.order.rehearsal(self.shapes[0])
                 fuse_feeds({data.feed: first, data.evaluation_feed: data.evaluation_passes}, self.threads)
 
-        self.model = self._build_model(job.model, self._files)
+        self.model = self._build_model()
         optim, classes = self.config.optim, len(self.info.classes)
         weights = class_weights(optim, data.labels, classes)
         criterion = Criterion(optim.label_smoothing, weights, functions.get(_LOSS), ranks.device)
@@ -113,11 +113,11 @@ class Trainer:
 
     def warm_up(self) -> None:
         """Autotune, compile and capture, and then undo all that this did to the training's state."""
-        with_spares: Callable[[], AbstractContextManager[None]] = nullcontext
-        if self.initial_state.found.unreadable or self._initial_feed_state.found.unreadable:
-            with_spares = spare_objects(Search(self._with_functions), self._build_spare, self._files)
+        found = Search(self._with_functions) if self.config.functions else self.initial_state.found
+        is_replayed = self.config.train.cuda_graph or self.config.train.fused_kernels
+        with_spares = spare_objects(found, is_replayed, self._build_again)
         with with_spares(), self._on_capture_stream():
-            self._examine_model()
+            self._examine_model(is_replayed)
         self.initial_state.restore()
         with with_spares():
             self._run_every_shape()
@@ -132,12 +132,11 @@ class Trainer:
         if self.config.train.compile:
             self.compilation = compilation_so_far()
 
-    def _examine_model(self) -> None:
+    def _examine_model(self, is_replayed: bool) -> None:
         with before_autotuning() if self.objective.fusion else nullcontext():
             self.objective.detect_probabilities(self.one_batch(self.shapes[0].sizes[0]).images)
-        train, has_users_code = self.config.train, is_function(self._job.model.name) or _LOSS in self.config.functions
-        if has_users_code and (train.cuda_graph or train.fused_kernels):
-            with _suspecting(None if train.activations == "keep" else "train.activations"):
+        if is_replayed and (is_function(self._job.model.name) or _LOSS in self.config.functions):
+            with _suspecting(None if self.config.train.activations == "keep" else "train.activations"):
                 refuse_hidden_state(self)
 
     def _run_every_shape(self) -> None:
@@ -229,19 +228,19 @@ class Trainer:
             return None
         return Mixer(data.mixup, data.cutmix, self.order.side, self.ranks.device)
 
-    def _load_functions(self, files: UserFiles) -> dict[str, Callable[..., Any]]:
+    def _load_functions(self) -> dict[str, Callable[..., Any]]:
         names = self.config.functions | self._job.functions
-        return {key: files.load_for_batches(key, name, self.ranks.device) for key, name in names.items()}
+        return {key: self._files.load_for_batches(key, name, self.ranks.device) for key, name in names.items()}
 
-    def _build_spare(self, files: UserFiles) -> nn.Module:
+    def _build_again(self) -> nn.Module:
         size = self.config.data.image_size or self.info.size
-        model = architecture(self._job.model, len(self.info.classes), size, files)
-        return with_functions(model, self._load_functions(files))
+        model = architecture(self._job.model, len(self.info.classes), size, self._files)
+        return with_functions(model, self._load_functions())
 
-    def _build_model(self, located: ModelConfig, files: UserFiles) -> nn.Module:
+    def _build_model(self) -> nn.Module:
         _seed_everything(self.seed, 0)
         size = self.config.data.image_size or self.info.size
-        model = build_model(located, len(self.info.classes), size, files).to(self.ranks.device)
+        model = build_model(self._job.model, len(self.info.classes), size, self._files).to(self.ranks.device)
         if any(map(nn.parameter.is_lazy, model.parameters())):  # their sizes come from the first input
             with evaluating(model):
                 model(torch.zeros(2, 3, size, size, device=self.ranks.device))

@@ -20,7 +20,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from windtunnel.speedups.comparison import Tolerances, relative_error, relative_errors
-from windtunnel.speedups.model_state.search import Place, Search
 from windtunnel.speedups.model_state.state import ModelState, random_state, set_random_state
 from windtunnel.workloads.script.injected.switches.nested import map_tensors, shared_with_copies, tensors_in
 from windtunnel.workloads.script.injected.switches.side_effects.silence import silence
@@ -72,8 +71,9 @@ def _collecting_garbage_seldom() -> Iterator[None]:
 def _restoring(call: Call, seed: int) -> Iterator[None]:
     state = ModelState(call.module, arguments=shared_with_copies((call.args, call.kwargs)))
     device = next(call.module.parameters()).device
-    tensors = {place: one for place, one in state.found.tensors.items() if one.device == device}  # `state` has the rest
-    values, versions = _copies(list(tensors.values())), _shared_versions(state.found)
+    private = (tensor for place, tensor in state.found.tensors.items() if place not in state.shared_tensors)
+    tensors = [tensor for tensor in private if tensor.device == device]  # `state` has the others
+    values = _copies(tensors)
     gradients = [(weight, weight.grad) for weight in call.module.parameters()]
     gpus = sorted({tensor.device.index for tensor in state.found.tensors.values() if tensor.is_cuda})
     generators = random_state()
@@ -85,19 +85,11 @@ def _restoring(call: Call, seed: int) -> Iterator[None]:
         try:
             yield
         finally:
-            # What other processes have written to shared memory stays. Only this process raises a tensor's version.
-            unwritten = {place for place, _ in versions.items() & _shared_versions(state.found).items()}
-            state.restore(leaving={*unwritten, *state.found.shared_parts()})
-            pairs = zip(tensors.items(), values, strict=True)
-            _put_back((tensor, old) for (place, tensor), old in pairs if place not in unwritten)
+            state.restore()
+            _put_back(tensors, values)
             for weight, gradient in gradients:
                 weight.grad = gradient
             set_random_state(generators)
-
-
-def _shared_versions(found: Search) -> dict[Place, int]:
-    shared = {place: found.tensors[place] for place in found.shared_tensors()}
-    return {place: tensor._version for place, tensor in shared.items() if not tensor.is_inference()}
 
 
 @contextmanager
@@ -209,13 +201,13 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
 
 
 @torch.inference_mode()  # in which any tensor may be written to
-def _put_back(copies: Iterable[tuple[Tensor, Tensor]]) -> None:
+def _put_back(tensors: list[Tensor], copies: list[Tensor]) -> None:
     """Write through `.data`, so that a backward pass that the script has yet to run sees no change of version.
 
     Versions can't tell what has changed, as BatchNorm and a graph's replay leave them alone. On a GPU, writing is
     quicker than comparing. On the host, a tensor may lie in read-only memory.
     """
-    for tensor, values in copies:
+    for tensor, values in zip(tensors, copies, strict=True):
         if 0 not in tensor.stride() and (tensor.is_cuda or not torch.equal(tensor, values)):
             tensor.data.copy_(values)
 

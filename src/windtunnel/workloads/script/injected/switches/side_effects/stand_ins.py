@@ -10,10 +10,14 @@ from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any, NoReturn
 
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
 from windtunnel.speedups.model_state.guard import substituting
-from windtunnel.speedups.model_state.search import Search
+from windtunnel.speedups.model_state.search import Place, Search
 from windtunnel.speedups.model_state.shared_state import is_in_shared_memory
 from windtunnel.speedups.model_state.state import describe
+from windtunnel.workloads.script.injected.switches.nested import tensors_in
 from windtunnel.workloads.script.injected.switches.switch import patch
 
 _METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
@@ -47,6 +51,8 @@ def standing_in(found: Search, refuse: Callable[[str], NoReturn]) -> Iterator[No
         return value if name is None else _StandIn(value, partial(refuse, f"uses {name}"))
 
     with ExitStack() as stack:
+        if tensors := {id(found.tensors[place]): place for place in found.shared_tensors()}:
+            stack.enter_context(_RefusingTensors(tensors, refuse))
         if opaque:
             pairs = ((one, stand_in(one)) for one in found.objects.values())
             substitutes = {id(old): new for old, new in pairs if new is not old}
@@ -55,6 +61,22 @@ def standing_in(found: Search, refuse: Callable[[str], NoReturn]) -> Iterator[No
                 if type(one) is FunctionType and id(one.__defaults__) in substitutes:
                     patch(stack, one, "__defaults__", substitutes[id(one.__defaults__)])
         yield
+
+
+class _RefusingTensors(TorchFunctionMode):
+    """A tensor in shared memory needs no stand-in, as this sees each use of it."""
+
+    def __init__(self, places: dict[int, Place], refuse: Callable[[str], NoReturn]) -> None:
+        super().__init__()
+        self._places, self._refuse = places, refuse
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") == "__get__" and not isinstance(value := function(*args), Tensor):
+            return value  # such as its shape
+        for tensor in tensors_in([*args, *(kwargs or {}).values()]):
+            if place := self._places.get(id(tensor)):
+                self._refuse(f"uses shared memory ({describe(place)})")
+        return function(*args, **(kwargs or {}))
 
 
 def _is_handle(kind: type) -> bool:
