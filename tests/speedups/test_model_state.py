@@ -54,6 +54,13 @@ def test_a_tensor_on_another_device_than_the_model_counts_by_its_values():
     assert state.first_change() == "model.steps"
 
 
+@pytest.mark.gpu
+def test_pinned_memory_is_not_taken_for_shared_memory():
+    model = build("in_cpu_tensor")
+    model.pinned, model.shared = torch.zeros(3).pin_memory(), torch.zeros(3).share_memory_()
+    assert ModelState(model).shared_tensors == {("model", "shared")}
+
+
 def test_a_global_of_another_file_is_found(tmp_path, monkeypatch):
     (tmp_path / "step_counter.py").write_text("steps = 0\n")
     monkeypatch.syspath_prepend(tmp_path)

@@ -48,7 +48,8 @@ def is_in_shared_memory(found: Any) -> bool:
 def shared_among(tensors: list[Tensor]) -> set[int]:
     """Return the ids of those in shared memory. `is_shared()` misses a tensor that wraps a `multiprocessing.Array`."""
     on_host = (one for one in tensors if type(one) is Tensor and one.is_cpu and torch._C._has_storage(one))
-    borrowed = [one for one in on_host if one.is_shared() or not one.untyped_storage().resizable()]
+    # Pinned memory is mapped as shared too, but only with the GPU.
+    borrowed = [one for one in on_host if one.is_shared() or not (one.untyped_storage().resizable() or one.is_pinned())]
     if not borrowed:
         return set()
     mappings = (line.split()[:2] for line in Path("/proc/self/maps").read_bytes().splitlines())

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 
 FORWARD = """
 import itertools, threading
@@ -73,3 +74,13 @@ def test_the_warm_up_takes_nothing_from_the_iterator_of_a_loss_or_a_transform(ha
     function = key.rpartition(".")[2]
     harness.trainer({key: f"{tmp_path / 'own.py'}:{function}"}).warm_up()
     assert next(sys.modules[f"windtunnel_user_{function}"].calls) == 0
+
+
+def test_a_transforms_shared_counter_starts_at_0_beside_the_kernels(harness, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import torch\ncalls = torch.zeros(()).share_memory_()\ndef transform(images): calls.add_(1); return images"
+    )
+    changes = {"train.fused_kernels": True, "train.channels_last": True, "train.batch_size": 4}
+    changes["launch.device"] = "cuda" if torch.cuda.is_available() else "cpu"
+    harness.trainer(changes | {"data.transform": f"{tmp_path / 'own.py'}:transform"}).warm_up()
+    assert sys.modules["windtunnel_user_transform"].calls == 0

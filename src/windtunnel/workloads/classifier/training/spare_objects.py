@@ -18,10 +18,13 @@ from windtunnel.speedups.model_state.search import Place, Search
 
 
 def spare_objects(
-    found: Search, is_replayed: bool, build_again: Callable[[], nn.Module]
+    found: Search, replayed: Search | None, build_again: Callable[[], nn.Module]
 ) -> Callable[[], AbstractContextManager[None]]:
-    """Return a context in which the model and the user's functions find the spare objects in place of their own."""
-    if not (wanted := _cannot_be_put_back(found, is_replayed)):
+    """Return a context in which the model and the user's functions find the spare objects in place of their own.
+
+    `replayed` is the part of `found` that belongs to a graph or a trace, if there is one.
+    """
+    if not (wanted := _cannot_be_put_back(found, replayed)):
         return nullcontext
     layers = {id(one): one for one in found.objects.values() if isinstance(one, nn.Module)}  # which are not copied
     spares: dict[int, Any] = {}
@@ -38,10 +41,9 @@ def spare_objects(
     return partial(substituting, found, spares)
 
 
-def _cannot_be_put_back(found: Search, is_replayed: bool) -> list[Place]:
-    """A pass that a graph or a trace replays uses nothing shared, and a copy would hide it from that check.
-
-    An event gets no spare, because another thread would set that one instead.
-    """
-    shared = () if is_replayed else (*found.shared_parts(), *found.shared_tensors())
-    return [*found.unreadable, *(place for place in shared if type(found.objects[place]) is not threading.Event)]
+def _cannot_be_put_back(found: Search, replayed: Search | None) -> list[Place]:
+    shared = {place: found.objects[place] for place in (*found.shared_parts(), *found.shared_tensors())}
+    if replayed is not None:  # its passes are refused if they use one, and a copy would hide that
+        shared = {place: one for place, one in shared.items() if id(one) not in replayed.places}
+    # An event gets no spare, because another thread would set that one instead.
+    return [*found.unreadable, *(place for place, one in shared.items() if type(one) is not threading.Event)]

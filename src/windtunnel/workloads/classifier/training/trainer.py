@@ -115,7 +115,7 @@ class Trainer:
         """Autotune, compile and capture, and then undo all that this did to the training's state."""
         found = Search(self._with_functions) if self.config.functions else self.initial_state.found
         is_replayed = self.config.train.cuda_graph or self.config.train.fused_kernels
-        with_spares = spare_objects(found, is_replayed, self._build_again)
+        with_spares = spare_objects(found, self.initial_state.found if is_replayed else None, self._build_again)
         with with_spares(), self._on_capture_stream():
             self._examine_model(is_replayed)
         self.initial_state.restore()
