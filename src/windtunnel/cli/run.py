@@ -42,6 +42,7 @@ def run_plan(plan: Plan, project: Project, out: Path, fresh: bool, failing: Sequ
         raise BadInput("--fail-on needs two variants to compare, and there is only one. Add another, or leave it out.")
     if "lost" in failing and plan.metric is None:
         log.warning("There is no metric, so --fail-on lost can't fail. Name a metric to minimize or maximize.")
+    plan = plan.model_copy(update={"fail_on": tuple(failing)})
     announce(plan)
     stages.download(stages.downloads_of(plan), project)
     trials = stages.train(plan, project, fresh)

@@ -223,6 +223,24 @@ def test_rounds_start_with_the_reference_and_go_on_only_where_needed():
     assert next_round(plan, rounds(A) + rounds(B, 10) + rounds(C, 10)) == []
 
 
+@pytest.mark.parametrize(
+    ("fail_on", "wanted"),
+    [
+        ("", "abc"),
+        ("slower", "ab"),
+        ("lost", "ac"),
+        ("slower lost", ""),
+        ("lost unresolved", "ac"),
+    ],
+)
+def test_a_gate_goes_on_only_where_a_round_could_change_its_answer(fail_on, wanted):
+    """b has lost accuracy, in an unresolved time. c is slower, with an unresolved accuracy."""
+    lost = [make_trial(B, seed, 50 * factor, accuracy=0.5) for seed, factor in enumerate((0.9, 1.1, 1))]
+    slower = [make_trial(C, seed, 100 + seed, accuracy) for seed, accuracy in enumerate((0.87, 0.93, 0.9))]
+    plan = automatic([A, B, C], fail_on=tuple(fail_on.split()))
+    assert "".join(next_round(plan, rounds(A) + lost + slower)) == wanted
+
+
 def test_a_ladder_goes_on_for_an_unresolved_rung():
     trials = rounds(A, 90) + rounds(B, 5) + noisy(C, 5)
     assert next_round(automatic([A, B, C]), trials) == []

@@ -5,7 +5,7 @@ Planning measures nothing. What `auto` chooses by measurement enters a copy of t
 
 from typing import Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from windtunnel.config.choice import Choice
 from windtunnel.config.machine import Machine
@@ -85,6 +85,7 @@ class Plan(Frozen):
     about_gpus: bool = False
     claims: tuple[Claim, ...] = ()
     unwritten_keys: tuple[str, ...] = ()  # that params.yaml lacks, as one from an earlier release does
+    fail_on: tuple[str, ...] = Field(default=(), exclude=True)  # `repeats: auto` adds rounds only for these verdicts
 
     @model_validator(mode="before")
     @classmethod

@@ -6,7 +6,7 @@ The decisions need no more of a trial than a row of trials.csv holds, which is a
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeVar
@@ -254,9 +254,14 @@ class Paired:
         least = LEAST_GAIN * rules.metric.absolute_tolerance(base) + ROUNDING * abs(base)
         return min(rules.metric.sign * bound for bound in bounds) > least
 
-    def settled(self, rules: Rules, comparisons: int) -> bool:
-        """Whether another round could add no verdict."""
+    def settled(self, rules: Rules, comparisons: int, fail_on: Collection[str] = ()) -> bool:
+        """Whether another round could add no verdict. For a gate, only one that could change its answer counts."""
         timeable = self.gains.count > 0 or self.resumed + self.not_retimed < MOST_UNTIMED
-        if timeable and time_verdict(self.gains, rules, comparisons) == "unresolved":
-            return False
-        return not self.metric_testable or self.metric_verdict(rules) != "unresolved"
+        verdicts = {  # by the verdict that would fail a gate
+            "slower": time_verdict(self.gains, rules, comparisons) if timeable else None,
+            "lost": self.metric_verdict(rules) if self.metric_testable else None,
+        }
+        if any(verdicts.get(bad) == bad for bad in fail_on):
+            return True
+        wanted = verdicts if not fail_on or "unresolved" in fail_on else fail_on
+        return all(verdicts[bad] != "unresolved" for bad in wanted)

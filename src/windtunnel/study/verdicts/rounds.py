@@ -27,11 +27,16 @@ def next_round(plan: Plan, trials: Sequence[Trial]) -> list[str]:
     runs = (Run.of(trial, timing_only[trial.variant], plan.metric) for trial in trials)
     table = by_variant(runs, (variant.name for variant in plan.variants))
     budget = plan.params.measure.budget_minutes * 60
-    return choose_round(table, plan.reference, rules_of(plan), budget, plan.ladder)
+    return choose_round(table, plan.reference, rules_of(plan), budget, plan.ladder, plan.fail_on)
 
 
 def choose_round(
-    table: dict[str, Rounds], reference: str, rules: Rules, budget_seconds: float, ladder: bool = False
+    table: dict[str, Rounds],
+    reference: str,
+    rules: Rules,
+    budget_seconds: float,
+    ladder: bool = False,
+    fail_on: Sequence[str] = (),
 ) -> list[str]:
     order = [reference, *(name for name in table if name != reference)]
     done = len(table[reference])
@@ -42,21 +47,23 @@ def choose_round(
         return []
     if done < LEAST_ROUNDS:  # whatever the budget, or a long script could get no verdict
         return alive
-    names = _unsettled(table, alive, reference, rules, ladder)
+    names = _unsettled(table, alive, reference, rules, ladder, fail_on)
     seconds = {name: [run.seconds or 0.0 for run in rounds.values()] for name, rounds in table.items()}
     spent = sum(map(sum, seconds.values()))
     expected = sum(max(seconds[name], default=0.0) for name in names)  # a trial that failed early says little
     return names if spent + expected <= budget_seconds else []
 
 
-def _unsettled(table: dict[str, Rounds], alive: list[str], reference: str, rules: Rules, ladder: bool) -> list[str]:
+def _unsettled(
+    table: dict[str, Rounds], alive: list[str], reference: str, rules: Rules, ladder: bool, fail_on: Sequence[str]
+) -> list[str]:
     pairs = [(reference, name) for name in alive if name != reference]
     if ladder:
         living = set(alive)
         pairs += [pair for pair in pairwise(table) if living.issuperset(pair)]
     needed: set[str] = set()
     for other, name in pairs:
-        if not Paired.of(table[name], table[other], rules.metric).settled(rules, len(table) - 1):
+        if not Paired.of(table[name], table[other], rules.metric).settled(rules, len(table) - 1, fail_on):
             needed |= {reference, other, name}
     return [name for name in alive if name in needed]
 
