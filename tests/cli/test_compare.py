@@ -107,6 +107,7 @@ def test_a_slower_commit_fails_the_manuals_workflow_with_status_3(windtunnel, tm
     (tmp_path / "train.py").write_text("half an edit")
     assert "--fail-on: change (time slower)." in windtunnel(*gate[1:], status=3)
     assert (tmp_path / "train.py").read_text() == "half an edit"
+    assert "Git commit" not in (tmp_path / "results/report.md").read_text()  # the checked-out one did not run
 
 
 @pytest.mark.parametrize(

@@ -44,3 +44,8 @@ def test_an_axis_holds_its_values_and_labels_its_ticks_truly(values, make):
     for value, label in made.ticks:
         read = float(label.replace(",", "").replace("−", "-"))
         assert made.place(read) == pytest.approx(made.place(value), abs=0.01)
+
+
+def test_long_labels_get_fewer_ticks_and_keep_the_one_at_zero():
+    ticks = axis.linear([-0.003, 0.008], lambda value: f"{value:+.3f}").ticks
+    assert [label for _, label in ticks] == ["+0.000", "+0.004", "+0.008"]

@@ -127,6 +127,7 @@ def test_the_note_on_a_trial_without_epochs_says_that_it_ran_again_whole(run, ma
     machine.steps = 1.5
     note = run("train.batch_size=128").summary.variant("new").notes[-1]
     assert "so it ran again. It now takes 90.0 s, where it took 60.0 s." in note.text
+    assert "it compares 90.00 s with the reference's 90.00 s, and not the means shown." in note.text
 
 
 def test_a_finished_command_gives_the_same_answer_without_a_launch_whatever_ran_since(run, machine):

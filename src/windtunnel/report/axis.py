@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from windtunnel.report.numbers import MINUS
 
 MOST_TICKS = 6
+MOST_CHARACTERS = 30  # that fit side by side below a narrow panel
 Label = Callable[[float], str]
 
 
@@ -32,7 +33,11 @@ def plain(value: float) -> str:
 
 def linear(values: Iterable[float], label: Label = plain, whole: bool = False) -> Axis:
     low, high = _padded(list(values), least=1.0 if whole else 1e-3)
-    return Axis(low, high, [(tick, label(tick)) for tick in _round_numbers(low, high, whole)])
+    ticks = _round_numbers(low, high, whole)
+    if len(ticks) * max((len(label(tick)) for tick in ticks), default=0) > MOST_CHARACTERS and len(ticks) > 4:
+        step = ticks[1] - ticks[0]
+        ticks = [tick for tick in ticks if round(tick / step) % 2 == 0]
+    return Axis(low, high, [(tick, label(tick)) for tick in ticks])
 
 
 def logarithmic(values: Iterable[float], label: Label = plain, ticks: Sequence[float] = ()) -> Axis:

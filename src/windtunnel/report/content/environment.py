@@ -45,6 +45,8 @@ def _gpus(machine: Machine) -> str:
 def facts(results: Results) -> Facts:
     machine, origins = results.plan.machine, [trial.origin for trial in results.trials]
     days = sorted({origin.started[:10] for origin in origins})
+    # Revisions are named with their variants. What was checked out meanwhile did not run.
+    checked_out = [origin.git_commit for origin in origins if "script.revision" not in origin.overrides]
     values = {
         "GPU": _gpus(machine) or "none",
         "GPU memory": distinct(n.size(gpu.memory_bytes) for gpu in machine.gpus if gpu.memory_bytes),
@@ -55,7 +57,7 @@ def facts(results: Results) -> Facts:
         "Windtunnel's libraries": ", ".join(f"{name} {version}" for name, version in machine.libraries.items()),
         "Variables": ", ".join(f"{name}={value}" for name, value in machine.variables.items()),
         "Measured": " to ".join(dict.fromkeys(days[:1] + days[-1:])),
-        "Git commit": distinct(origin.git_commit[:12] for origin in origins if origin.git_commit),
+        "Git commit": distinct(commit[:12] for commit in checked_out if commit),
         "DVC experiment": distinct(origin.dvc_experiment for origin in origins if origin.dvc_experiment),
         "Container image": distinct(origin.image for origin in origins if origin.image),
         "Data digest": distinct(trial.data_digest[:12] for trial in results.trials if trial.data_digest),

@@ -56,10 +56,12 @@ def retiming_notes(trials: Sequence[Trial], reference: Sequence[Trial]) -> Itera
         times = [(stored[pair[side].seed], pair[side].seconds) for pair in pairs]
         if retimed := [(then.total, now.total) for then, now in times if then != now]:
             then, now = (fmean(seconds) for seconds in zip(*retimed, strict=True))
+            compared = [fmean(trial.seconds.total for trial in one) for one in zip(*pairs, strict=True)]
             in_part = any(trial.epochs for trial in originals)
             again = "its first epochs ran again. By them it would take" if in_part else "it ran again. It now takes"
             yield Note(
                 kind="retimed",
                 text=f"In {len(retimed)} of {len(pairs)} pairs {who} trial came from an earlier command, so {again} "
-                f"{now:,.1f} s, where it took {then:,.1f} s. The speed-up uses the new time.",
+                f"{now:,.1f} s, where it took {then:,.1f} s. The speed-up uses the new time, so it compares "
+                f"{compared[0]:,.2f} s with the reference's {compared[1]:,.2f} s, and not the means shown.",
             )
