@@ -1,4 +1,4 @@
-"""Proves that the switches acted. All of it is read back from PyTorch and the counters, not from the config."""
+"""Records which speed-ups really acted in a trial. It reads PyTorch's settings and the counters, not the config."""
 
 import torch
 

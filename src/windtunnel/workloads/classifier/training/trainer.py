@@ -40,14 +40,14 @@ from windtunnel.workloads.classifier.models.user_code import UserFiles
 from windtunnel.workloads.classifier.training.criterion import Criterion, class_weights
 from windtunnel.workloads.classifier.training.evaluation import Evaluation, evaluating
 from windtunnel.workloads.classifier.training.graphed_step import GraphedStep
-from windtunnel.workloads.classifier.training.hidden_state import refuse_hidden_state
 from windtunnel.workloads.classifier.training.mixing import Mixer
 from windtunnel.workloads.classifier.training.objective import Objective, resized
+from windtunnel.workloads.classifier.training.opaque_state_check import refuse_opaque_state
 from windtunnel.workloads.classifier.training.schedule import lr_table
-from windtunnel.workloads.classifier.training.spare_objects import spare_objects
 from windtunnel.workloads.classifier.training.step import Step
 from windtunnel.workloads.classifier.training.step_table import StepTable
 from windtunnel.workloads.classifier.training.update import Update
+from windtunnel.workloads.classifier.training.warm_up_copies import spare_objects
 from windtunnel.workloads.classifier.training.whitening import sample_images, whiten
 
 _LOSS = "optim.loss"
@@ -137,7 +137,7 @@ class Trainer:
             self.objective.detect_probabilities(self.one_batch(self.shapes[0].sizes[0]).images)
         if is_replayed and (is_function(self._job.model.name) or _LOSS in self.config.functions):
             with _suspecting(None if self.config.train.activations == "keep" else "train.activations"):
-                refuse_hidden_state(self)
+                refuse_opaque_state(self)
 
     def _run_every_shape(self) -> None:
         early = (shape for epoch, _ in enumerate(self.config.data.early_sizes, 1) for shape in self.shapes_in(epoch))

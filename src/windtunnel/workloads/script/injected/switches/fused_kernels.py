@@ -98,7 +98,7 @@ class _FusedModel:
         if difference is not None:
             raise CannotUse(self._key, f"once torch.fx has traced the model, {difference}")
         inspection = Inspection(call, self._inner)
-        if reason := inspection.hidden_state(inspection.search()):
+        if reason := inspection.opaque_state(inspection.search()):
             raise CannotUse(self._key, reason)
         for layer, name in inspection.kept:
             if name != "weight" and getattr(vars(layer).get(name), "ndim", 4) == 4:

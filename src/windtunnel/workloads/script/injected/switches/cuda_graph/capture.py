@@ -173,7 +173,7 @@ class _Capture:
             self._eager_pass()
         if changed := guard.first_change():
             raise CannotUse(KEY, f"each pass changes {changed}, which a graph would freeze")
-        if reason := self._inspection.hidden_state(self._found):
+        if reason := self._inspection.opaque_state(self._found):
             raise CannotUse(KEY, reason)
         if self._describe_arguments() != arguments:
             raise CannotUse(KEY, "it changes its inputs in place")

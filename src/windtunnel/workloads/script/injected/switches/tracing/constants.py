@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from windtunnel.speedups.model_state.hidden_state import OPERATORS, may_be_an_extensions
+from windtunnel.speedups.model_state.opaque_state import OPERATORS, may_belong_to_extension
 from windtunnel.workloads.script.injected.switches.nested import tensors_in
 
 _SOURCE_POSITIONS = {"to": 0, "cuda": 0, "type_as": 0, "tensor": 0, "as_tensor": 0, "new_tensor": 1}
@@ -128,7 +128,7 @@ class FindingConstants(TorchFunctionMode):
 
     def before_c_call(self, function: Any) -> None:
         """An extension may write to any tensor, since neither its arguments nor its writes can be seen."""
-        if may_be_an_extensions(function):
+        if may_belong_to_extension(function):
             self.compiled_modules.add(function.__module__)
             if not isinstance(function, OPERATORS):  # whose arguments `__torch_function__` sees
                 self._constants.clear()

@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 
 from windtunnel.speedups.model_state.call_tracing import recording_code
 from windtunnel.speedups.model_state.guard import Attribute, Guard
-from windtunnel.speedups.model_state.hidden_state import hidden_state
+from windtunnel.speedups.model_state.opaque_state import opaque_state
 from windtunnel.speedups.model_state.pass_search import PassSearch
 from windtunnel.speedups.model_state.search import Search
 from windtunnel.workloads.script.injected.switches.checking import differentiate, undisturbed, without_tuning
@@ -88,9 +88,9 @@ class Inspection:
     def search(self) -> PassSearch:
         return PassSearch(self.module, self._ran)
 
-    def hidden_state(self, found: PassSearch) -> str | None:
+    def opaque_state(self, found: PassSearch) -> str | None:
         """Say what the pass uses that no guard can watch."""
-        return hidden_state(self.constants.compiled_modules, found)
+        return opaque_state(self.constants.compiled_modules, found)
 
     def guard(self) -> Guard:
         return Guard(self.search(), self.device, ignored=self.kept)

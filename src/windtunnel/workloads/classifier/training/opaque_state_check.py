@@ -1,4 +1,4 @@
-"""Refuses a graph or a trace of a user's model or loss that uses state whose changes can't be seen."""
+"""Refuses the CUDA graph and the fused kernels if a user's model or loss uses a compiled extension or shared state."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,7 +12,7 @@ from windtunnel.speedups import cuda_graph
 from windtunnel.speedups.cudnn_benchmark import before_autotuning
 from windtunnel.speedups.errors import CannotUse
 from windtunnel.speedups.model_state.call_tracing import recording_code
-from windtunnel.speedups.model_state.hidden_state import hidden_state, may_be_an_extensions
+from windtunnel.speedups.model_state.opaque_state import may_belong_to_extension, opaque_state
 from windtunnel.speedups.model_state.pass_search import PassSearch
 from windtunnel.speedups.model_state.state import describe
 from windtunnel.workloads.classifier.training.evaluation import evaluating
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from windtunnel.workloads.classifier.training.trainer import Trainer
 
 
-def refuse_hidden_state(trainer: "Trainer") -> None:
+def refuse_opaque_state(trainer: "Trainer") -> None:
     """Raise `CannotUse` for such a model. Comparing a few steps would miss a change that comes later."""
     train, objective = trainer.config.train, trainer.objective
     images, labels = trainer.one_batch(trainer.shapes[0].sizes[0])
@@ -45,7 +45,7 @@ def _why_not(model: nn.Module, passes: Callable[[], None]) -> str | None:
     called: set[str] = set()
 
     def see(function: Any) -> None:
-        if may_be_an_extensions(function):
+        if may_belong_to_extension(function):
             called.add(function.__module__)
 
     passes()  # the first ones may import, compile or load a constant
@@ -54,4 +54,4 @@ def _why_not(model: nn.Module, passes: Callable[[], None]) -> str | None:
     found = PassSearch(model, ran, only_named=True)  # or a tokenizer that the model merely holds would count
     for place in (*found.shared_parts(), *found.shared_tensors()):
         return f"it uses {describe(place)}, which another process or thread could change unseen"
-    return hidden_state(called, found)
+    return opaque_state(called, found)

@@ -13,7 +13,7 @@ from stateful_models import Scaled
 C_LIBRARY = ctypes.CDLL(None)
 
 
-@torch.library.custom_op("hidden_state::copy", mutates_args=())
+@torch.library.custom_op("opaque_state::copy", mutates_args=())
 def copy(values: torch.Tensor) -> torch.Tensor:
     return values.clone()
 

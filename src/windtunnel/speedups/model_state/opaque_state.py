@@ -1,6 +1,6 @@
-"""Finds what a pass uses that can't be watched: C, C++ and Cython extensions, and objects such as queues.
+"""Finds the compiled extensions and objects such as queues that a pass uses, whose state can't be read from Python.
 
-A CUDA graph or a trace would freeze the state in one.
+A CUDA graph or a torch.fx trace would freeze that state.
 """
 
 from __future__ import annotations
@@ -32,13 +32,13 @@ _OPERATOR_MODULES = "torch._ops."  # an operator's module is this and its namesp
 _PYTORCHS_NAMESPACES = ("aten", "prims", "profiler", "c10d", "_c10d_functional")
 
 
-def may_be_an_extensions(function: Any) -> bool:
-    """Return whether this C function or operator is worth the closer look that `hidden_state` gives its module."""
+def may_belong_to_extension(function: Any) -> bool:
+    """Return whether this C function or operator is worth the closer look that `opaque_state` gives its module."""
     module = function.__module__
     return isinstance(function, OPERATORS) or bool(module and module.partition(".")[0] not in _NOT_EXTENSIONS)
 
 
-def hidden_state(called_modules: Iterable[str], found: Search) -> str | None:
+def opaque_state(called_modules: Iterable[str], found: Search) -> str | None:
     """Say what a pass uses that can't be watched, given the modules of the C functions and operators that it called."""
     objects = found.objects.values()
     hidden = [f"a compiled extension ({one})" for one in _extensions_among(called_modules, objects)]
