@@ -22,10 +22,13 @@ class Net(nn.Linear):
 
 @pytest.fixture
 def warmed_up(harness, tmp_path):
+    trainers = []
+
     def warm_up(source):
         (tmp_path / "net.py").write_text(FORWARD + source)
         trainer = harness.trainer(model=f"{tmp_path / 'net.py'}:build")
         trainer.warm_up()
+        trainers.append(trainer)  # as in a trial, it lives on
         return trainer.model, sys.modules["windtunnel_user_model"]
 
     return warm_up
@@ -84,3 +87,20 @@ def test_a_transforms_shared_counter_starts_at_0_beside_the_kernels(harness, tmp
     changes["launch.device"] = "cuda" if torch.cuda.is_available() else "cpu"
     harness.trainer(changes | {"data.transform": f"{tmp_path / 'own.py'}:transform"}).warm_up()
     assert sys.modules["windtunnel_user_transform"].calls == 0
+
+
+@pytest.mark.parametrize("items", ["(n for n in range(99))", "iter(DataLoader(range(99), batch_size=None))"])
+def test_a_global_iterator_that_cannot_be_copied_gives_training_all_its_items(warmed_up, items):
+    _, file = warmed_up(
+        f"from torch.utils.data import DataLoader\nITEMS = {items}\n"
+        "def build(classes): return Net(classes, lambda _: next(ITEMS))"
+    )
+    assert list(file.ITEMS) == list(range(99))
+
+
+def test_a_global_shared_value_starts_at_0(warmed_up):
+    _, file = warmed_up(
+        "import multiprocessing\nSTEPS = multiprocessing.Value('i')\n"
+        "def count(_): STEPS.value += 1\ndef build(classes): return Net(classes, count)"
+    )
+    assert file.STEPS.value == 0

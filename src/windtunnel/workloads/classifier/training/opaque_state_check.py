@@ -37,6 +37,8 @@ def refuse_opaque_state(trainer: "Trainer") -> None:
     # A trace covers the model alone, and a graph the loss too.
     if train.fused_kernels and (reason := _why_not(trainer.model, partial(passes, with_loss=False))):
         raise CannotUse("train.fused_kernels", reason)
+    if train.fused_kernels and objective.criterion.own is None:  # a graph then covers nothing further
+        return
     if train.cuda_graph and (reason := _why_not(trainer.initial_state.model, partial(passes, with_loss=True))):
         raise CannotUse(cuda_graph.KEY, reason)
 

@@ -47,7 +47,7 @@ from windtunnel.workloads.classifier.training.schedule import lr_table
 from windtunnel.workloads.classifier.training.step import Step
 from windtunnel.workloads.classifier.training.step_table import StepTable
 from windtunnel.workloads.classifier.training.update import Update
-from windtunnel.workloads.classifier.training.warm_up_copies import spare_objects
+from windtunnel.workloads.classifier.training.warm_up_copies import WarmUpCopies
 from windtunnel.workloads.classifier.training.whitening import sample_images, whiten
 
 _LOSS = "optim.loss"
@@ -115,15 +115,16 @@ class Trainer:
         """Autotune, compile and capture, and then undo all that this did to the training's state."""
         found = Search(self._with_functions) if self.config.functions else self.initial_state.found
         is_replayed = self.config.train.cuda_graph or self.config.train.fused_kernels
-        with_spares = spare_objects(found, self.initial_state.found if is_replayed else None, self._build_again)
-        with with_spares(), self._on_capture_stream():
+        self._copies = WarmUpCopies(found, self.initial_state.found if is_replayed else None, self._build_again)
+        with self._copies.in_use(), self._on_capture_stream():
             self._examine_model(is_replayed)
         self.initial_state.restore()
-        with with_spares():
+        with self._copies.in_use():
             self._run_every_shape()
         initial = self.initial_state if self.graph is None else self.graph.graphs.initial
         self._initial_feed_state.restore()
         initial.restore()
+        self._copies.rewind()
         self.initial_state = ModelState(self._with_functions)  # frees the copy of the weights
         initial.forget_values()
         self.update.reset()
