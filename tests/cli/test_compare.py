@@ -128,6 +128,20 @@ def test_a_gate_adds_rounds_until_it_has_a_verdict_unless_their_number_is_given(
     assert [plan.params.repeats for plan in plans] == [repeats]
 
 
+@pytest.mark.parametrize(
+    ("written", "words", "repeats"),
+    [(3, "", 3), (3, "--fail-on slower", "auto"), (5, "--fail-on slower", 5), (3, "--fail-on lost -S repeats=3", 3)],
+)
+def test_a_studys_gate_adds_rounds_unless_their_number_was_chosen(
+    windtunnel, tmp_path, monkeypatch, written, words, repeats
+):
+    (tmp_path / "params.yaml").write_text(f"repeats: {written}\nscript:\n  command: sh train.sh 0 1\n")
+    plans = []
+    monkeypatch.setattr("windtunnel.cli.run.run_plan", lambda plan, *_: plans.append(plan))
+    windtunnel("run", *words.split())
+    assert [plan.params.repeats for plan in plans] == [repeats]
+
+
 @pytest.mark.slow
 def test_run_fails_on_a_verdict_for_a_grid_that_fills_placeholders(windtunnel, tmp_path):
     (tmp_path / "params.yaml").write_text(f"study: losses.yaml\nscript:\n  minimize: '{LOSS}'\n")

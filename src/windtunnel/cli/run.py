@@ -6,7 +6,7 @@ from pathlib import Path
 
 from windtunnel.cli.judge import exit_on_verdicts, read_fail_on
 from windtunnel.cli.options import FailOn, Fresh, Out, Overrides
-from windtunnel.config.load import load_params
+from windtunnel.config.load import load_params, parse_overrides
 from windtunnel.config.params import Params
 from windtunnel.measure.probe import probe
 from windtunnel.pipeline import stages
@@ -26,7 +26,12 @@ def run(overrides: Overrides = None, out: Out = Path("results"), fresh: Fresh = 
     failing = read_fail_on(fail_on)
     check_for_results(out)
     project = Project.here()
-    run_study(load_params(project, overrides or ()), project, out, fresh, overrides or (), failing)
+    typed = overrides or []
+    params = load_params(project, typed)
+    # The default of three rounds could leave even a large regression unresolved, and so let it pass.
+    if failing and params.repeats == Params().repeats and "repeats" not in parse_overrides(typed):
+        params, typed = params.model_copy(update={"repeats": "auto"}), [*typed, "repeats=auto"]
+    run_study(params, project, out, fresh, typed, failing)
 
 
 def run_study(
