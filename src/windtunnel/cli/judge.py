@@ -186,7 +186,7 @@ def exit_on_verdicts(failing: "Sequence[str]", comparisons: "Iterable[Comparison
         for what, verdict, bad in (("time", one.time_verdict, "slower"), ("metric", one.metric_verdict, "lost")):
             if verdict in failing:
                 failures.append(f"{one.name} ({what} {verdict})")
-            elif verdict == "unresolved" and bad in failing:
+            elif verdict == "unresolved" and bad in failing and not (what == "time" and one.slowdown_ruled_out):
                 doubts.append(f"{one.name} ({what} unresolved)")
     if failures:
         typer.echo(printable(f"Failing because of --fail-on: {', '.join(failures)}."), err=True)

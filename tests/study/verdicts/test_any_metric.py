@@ -202,6 +202,14 @@ def test_a_gate_that_passes_for_lack_of_a_verdict_says_so(command):
     assert "Passing" not in command(LOSSES, "--fail-on", "slower").stderr
 
 
+def test_a_gate_has_no_doubt_about_an_unresolved_time_that_rules_out_a_slowdown(command):
+    close = "variant,seed,seconds\nplain,0,100\nplain,1,100\nplain,2,100\nnew,0,97.5\nnew,1,98\nnew,2,98.5\n"
+    result = command(close, "--fail-on", "slower", "--json")
+    assert json.loads(result.stdout)["variants"][1]["time_verdict"] == "unresolved"
+    assert result.exit_code == 0 and "Passing" not in result.stderr
+    assert command(close, "--fail-on", "slower,unresolved").exit_code == 3
+
+
 def written(folder, plan, trials):
     write_results(folder, plan, trials, [])
     return read_results(folder)

@@ -241,6 +241,16 @@ def test_a_gate_goes_on_only_where_a_round_could_change_its_answer(fail_on, want
     assert "".join(next_round(plan, rounds(A) + lost + slower)) == wanted
 
 
+@pytest.mark.parametrize(("fail_on", "wanted"), [("", "ab"), ("slower", ""), ("slower unresolved", "ab")])
+def test_a_gate_stops_once_a_slowdown_is_ruled_out(fail_on, wanted):
+    """b is between 1% and 3% faster, so it may be `faster` or the `same`."""
+    trials = rounds(A, count=6) + [make_trial(B, seed, 50 * (0.976 + seed / 100 + seed % 2 / 80)) for seed in range(6)]
+    plan = automatic([A, B], fail_on=tuple(fail_on.split()))
+    b = summarise(plan, trials, ClassifierVerdicts()).variant("b")
+    assert b.time_verdict == "unresolved" and 1 / 1.03 < b.speedup_bounds.low < 1 and b.slowdown_ruled_out
+    assert "".join(next_round(plan, trials)) == wanted
+
+
 def test_a_ladder_goes_on_for_an_unresolved_rung():
     trials = rounds(A, 90) + rounds(B, 5) + noisy(C, 5)
     assert next_round(automatic([A, B, C]), trials) == []

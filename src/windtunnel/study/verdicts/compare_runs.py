@@ -161,7 +161,7 @@ def _compare(both: Counterparts, rules: Rules, comparisons: int) -> Comparison:
     if found.pairs > 1 or not timed_apart(both):
         return found
     as_stored = judged(by_sitting=False)
-    no_verdict = {"time_verdict": "unresolved", "time_more_rounds": None}
+    no_verdict = {"time_verdict": "unresolved", "time_more_rounds": None, "slowdown_ruled_out": False}
     if as_stored.pairs > 1:  # else no re-timing would give a verdict
         no_verdict["time_reason"] = SAME_MACHINE
     return as_stored.model_copy(update=no_verdict | {"speedup_bounds": Interval(estimate=as_stored.speedup.estimate)})

@@ -120,6 +120,15 @@ def time_verdict(gains: Gains, rules: Rules, comparisons: int) -> TimeVerdict:
     return "slower" if high < 0 else "unresolved"
 
 
+def slowdown_ruled_out(gains: Gains, rules: Rules, comparisons: int) -> bool:
+    """Whether it is at most the margin slower. That can be known while `faster` and `same` are both still possible."""
+    verdict = time_verdict(gains, rules, comparisons)
+    if verdict != "unresolved":
+        return verdict != "slower"
+    low, _ = gains.bounds(winner_tail(gains.count, rules, comparisons))
+    return -low <= math.log1p(rules.margin) + ROUNDING
+
+
 def least_spread(step: float, figures: int) -> float:
     """Accuracy moves in steps of one test image, so equal differences don't show that there is no spread.
 
@@ -263,5 +272,9 @@ class Paired:
         }
         if any(verdicts.get(bad) == bad for bad in fail_on):
             return True
-        wanted = verdicts if not fail_on or "unresolved" in fail_on else fail_on
-        return all(verdicts[bad] != "unresolved" for bad in wanted)
+        unresolved = {bad for bad, verdict in verdicts.items() if verdict == "unresolved"}
+        if not fail_on or "unresolved" in fail_on:
+            return not unresolved
+        if slowdown_ruled_out(self.gains, rules, comparisons):
+            unresolved.discard("slower")
+        return unresolved.isdisjoint(fail_on)

@@ -104,6 +104,7 @@ class Comparison(Frozen):
     time_verdict: TimeVerdict
     time_reason: str  # a sentence that derives the verdict from its bounds
     time_more_rounds: int | None = None  # that would settle `unresolved`, if mean and spread hold
+    slowdown_ruled_out: bool = False  # it is shown to be at most the margin slower, even if the verdict is `unresolved`
 
     metric_change: Interval = Interval()  # this one's less the other's, whatever the goal, with a 95% interval
     metric_bounds: Interval = Interval()
