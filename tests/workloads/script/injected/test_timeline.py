@@ -47,6 +47,43 @@ def test_a_slower_stretch_of_many_steps_is_no_pause():
     assert (timing.steady_steps, timing.pause_seconds) == (20_000, 0)
 
 
+@given(step=st.floats(1e-3, 0.02), every=st.integers(60, 400), count=st.integers(1000, 2000))
+def test_pauses_are_found_however_many_quick_steps_share_an_interval(step, every, count):
+    """The steps are grouped as the observer groups them, in intervals of 50 ms."""
+    intervals, steps, seconds = [Interval(1, step)] * 4, 0, 0.0
+    for number in range(1, count + 1):
+        steps, seconds = steps + 1, seconds + step + (0.25 if number % every == 0 else 0)
+        if seconds >= 0.05 or number == count:
+            intervals.append(Interval(steps, seconds))
+            steps, seconds = 0, 0.0
+    timing = steady_timing(intervals, 1.0)
+    assert (timing.steps_per_second, timing.pause_seconds) == approx((1 / step, 0.25 * (count // every)))
+
+
+@pytest.mark.parametrize("steps_after", [0, 1, 20])
+def test_several_gaps_at_the_end_of_an_epoch_are_all_pauses(steps_after):
+    """As when cuDNN autotunes for a smaller last batch, and the script then saves a checkpoint and samples."""
+    quick, gap = Interval(20, 0.05), Interval(1, 0.3025)
+    timing = steady_timing([STEP, STEP, *[quick] * 30, *[gap] * 6, *[quick] * steps_after], 1.0)
+    assert (timing.steps_per_second, timing.pause_seconds) == approx((400, 1.8))
+
+
+def test_steps_are_no_pause_because_the_gpu_hid_a_wait_for_the_loader_in_others():
+    busy = Interval(20, 0.2)
+    timing = steady_timing([STEP, STEP, *[busy, busy._replace(loader_wait=0.19)] * 20], 1.0)
+    assert (timing.steady_steps, timing.pause_seconds) == (800, 0)
+
+
+def test_a_slower_phase_of_few_steps_is_no_pause():
+    timing = steady_timing([STEP, STEP, *[Interval(20, 0.05)] * 80, *[STEP] * 20], 1.0)
+    assert (timing.steady_steps, timing.pause_seconds) == (1620, 0)
+
+
+def test_a_long_step_in_every_few_is_no_pause():
+    timing = steady_timing([STEP, STEP, *[*[STEP] * 4, Interval(1, 1.6)] * 10], 1.0)
+    assert (timing.steps_per_second, timing.pause_seconds) == approx((2.5, 0))
+
+
 @pytest.mark.parametrize("count", range(4))
 def test_too_few_steps_have_no_rate(count):
     assert steady_timing([STEP] * count, 1.0) is None

@@ -20,6 +20,7 @@ WARM_UP_STEPS = 3
 _FEWEST_STEADY_STEPS = 2
 # A gap is a pause if it is this many times longer than nine steps in ten, and not shorter than a hiccup of the host.
 _PAUSE_FACTOR, _SHORTEST_PAUSE = 5.0, 0.05
+_NEIGHBOURS = 21  # the intervals around one, and itself
 
 
 class Interval(NamedTuple):
@@ -127,16 +128,42 @@ def steady_and_pauses(intervals: Sequence[Interval]) -> tuple[list[Interval], li
     candidates, pauses = _after_warm_up(intervals)
     if not candidates:
         return [], []
-    own_seconds = sorted((interval.seconds - interval.loader_wait) / interval.steps for interval in candidates)
-    usual = own_seconds[int(0.9 * (len(own_seconds) - 1))]
+    usual = _usual_step_seconds(candidates)
     steady: list[Interval] = []
     for interval in candidates:
-        excess = interval.seconds - interval.loader_wait - interval.steps * usual
-        if excess < max(_PAUSE_FACTOR * usual, interval.steps * usual, _SHORTEST_PAUSE):
+        if not _holds_a_long_gap(interval, usual):
             steady.append(interval)
         elif steady:  # a long step before any steady one is still warm-up
             pauses.append(interval)
     return steady, pauses
+
+
+def _holds_a_long_gap(interval: Interval, step_seconds: float) -> bool:
+    excess = interval.seconds - interval.loader_wait - interval.steps * step_seconds
+    return excess >= max(_PAUSE_FACTOR * step_seconds, interval.steps * step_seconds, _SHORTEST_PAUSE)
+
+
+def _usual_step_seconds(intervals: Sequence[Interval]) -> float:
+    """Return a time that nine steps in ten stay within, without their waits for the loader.
+
+    Quick steps share an interval, so gaps after a few steps in a hundred can lengthen more than one interval in ten.
+    """
+    rank, gaps = int(0.9 * (len(intervals) - 1)), _count_gaps(intervals)
+    if 10 * gaps <= sum(interval.steps for interval in intervals):
+        rank = min(rank, len(intervals) - 1 - gaps)
+    return sorted((interval.seconds - interval.loader_wait) / interval.steps for interval in intervals)[rank]
+
+
+def _count_gaps(intervals: Sequence[Interval]) -> int:
+    """Count the intervals that stand out from their neighbours' lower quartile. Those of a slower phase do not."""
+    # These include the waits for the loader, during which a GPU may still have been working.
+    step_seconds = [interval.seconds / interval.steps for interval in intervals]
+    gaps = 0
+    for place, interval in enumerate(intervals):
+        first = max(0, min(place - _NEIGHBOURS // 2, len(intervals) - _NEIGHBOURS))
+        nearby = sorted(step_seconds[first : first + _NEIGHBOURS])
+        gaps += _holds_a_long_gap(interval, nearby[len(nearby) // 4])
+    return gaps
 
 
 def steps_per_cycle(steady: Sequence[Interval]) -> int:
