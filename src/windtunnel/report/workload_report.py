@@ -18,6 +18,8 @@ Sections = dict[str, list[Block]]  # by title, in order. A section without block
 
 
 class WorkloadReport:
+    peak_memory = resources.RESERVED_AFTER_WARM_UP  # what a trial's `peak_gpu_bytes` counts
+
     def setting(self, results: Results) -> str:
         """Say what was run, how often and on what hardware."""
         variants = n.counted(len(results.plan.variants), "variant")
@@ -39,7 +41,7 @@ class WorkloadReport:
         """Return the sections that follow all the verdicts."""
         return {
             "Time": resources.total_time(results.summary),
-            "Memory, energy and cost": resources.memory_and_energy(results),
+            "Memory, energy and cost": resources.memory_and_energy(results, self.peak_memory),
             **_final_metric(results),
             "Environment": [
                 environment.facts(results),

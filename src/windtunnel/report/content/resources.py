@@ -7,6 +7,8 @@ from windtunnel.report.blocks import Bar, Bars, Block, Gallery, Span, explained,
 from windtunnel.study.results.folder import Results
 from windtunnel.study.verdicts.summary import Means, Summary
 
+RESERVED_AFTER_WARM_UP = "what PyTorch reserved after the warm-up"
+
 
 def total_time(summary: Summary) -> list[Block]:
     seconds = [(variant.name, variant.means.seconds.total) for variant in summary.variants]
@@ -15,14 +17,14 @@ def total_time(summary: Summary) -> list[Block]:
     )
 
 
-def memory_and_energy(results: Results) -> list[Block]:
+def memory_and_energy(results: Results, peak_memory: str = RESERVED_AFTER_WARM_UP) -> list[Block]:
     summary, variants = results.summary, results.summary.variants
     charts = [
         *bar_chart("memory", "Peak GPU memory", ((v.name, v.means.peak_gpu_bytes) for v in variants), n.size),
         *bar_chart("energy", "GPU energy per trial", ((v.name, v.means.energy_joules) for v in variants), n.energy),
     ]
     key = (
-        "Peak memory is PyTorch's, after warm-up, on the fullest rank; the share of GPU memory is the driver's "
+        f"Peak memory is {peak_memory}, on the fullest rank; the share of GPU memory is the driver's "
         "figure, with the CUDA context. Utilisation and power are means over training and evaluation; energy "
         "is from launch to exit."
     )

@@ -101,7 +101,7 @@ class Measurement(Ending):
     optimizer_steps: int | None = None  # with those that fp16 skipped
     images_per_second: float | None = None  # steady: samples_seen / seconds.train
     seconds: Seconds
-    peak_gpu_bytes: int | None = None  # the fullest rank's, after warm-up, with CUDA graphs' pools
+    peak_gpu_bytes: int | None = None  # the fullest rank's. docs/measurement.md says what each workload counts
     energy_joules: float | None = None  # of its cards, from launch to exit
     gpu: GpuUse | None = None
     epochs: tuple[Epoch, ...] = ()

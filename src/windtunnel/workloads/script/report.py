@@ -38,6 +38,8 @@ MOST_RUNS = 5
 
 
 class ScriptReport(WorkloadReport):
+    peak_memory = "the most that PyTorch had allocated to tensors at any time, warm-up included"
+
     def winners_switches(self, results: Results) -> str:
         winner = front_runner(results.summary)
         if winner is None:
