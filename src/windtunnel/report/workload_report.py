@@ -18,7 +18,7 @@ Sections = dict[str, list[Block]]  # by title, in order. A section without block
 
 
 class WorkloadReport:
-    peak_memory = resources.RESERVED_AFTER_WARM_UP  # what a trial's `peak_gpu_bytes` counts
+    peak_memory = "what PyTorch reserved after the warm-up"  # what a trial's `peak_gpu_bytes` counts
 
     def setting(self, results: Results) -> str:
         """Say what was run, how often and on what hardware."""

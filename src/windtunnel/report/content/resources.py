@@ -7,8 +7,6 @@ from windtunnel.report.blocks import Bar, Bars, Block, Gallery, Span, explained,
 from windtunnel.study.results.folder import Results
 from windtunnel.study.verdicts.summary import Means, Summary
 
-RESERVED_AFTER_WARM_UP = "what PyTorch reserved after the warm-up"
-
 
 def total_time(summary: Summary) -> list[Block]:
     seconds = [(variant.name, variant.means.seconds.total) for variant in summary.variants]
@@ -17,7 +15,7 @@ def total_time(summary: Summary) -> list[Block]:
     )
 
 
-def memory_and_energy(results: Results, peak_memory: str = RESERVED_AFTER_WARM_UP) -> list[Block]:
+def memory_and_energy(results: Results, peak_memory: str) -> list[Block]:
     summary, variants = results.summary, results.summary.variants
     charts = [
         *bar_chart("memory", "Peak GPU memory", ((v.name, v.means.peak_gpu_bytes) for v in variants), n.size),

@@ -33,7 +33,7 @@ class ClassifierReport(WorkloadReport):
             "Learning curves": curves.learning(results),
             "Where the time goes": means.time_split(summary),
             "What limits a step": profiles.steps(results),
-            "Memory, energy and cost": resources.memory_and_energy(results),
+            "Memory, energy and cost": resources.memory_and_energy(results, self.peak_memory),
             "Accuracy and F1": means.accuracy_and_f1(summary),
             "Recall and confusion by class": classes.by_class(results),
             "Scaling": curves.scaling(results),
