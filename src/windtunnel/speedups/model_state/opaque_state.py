@@ -1,4 +1,4 @@
-"""Finds the compiled extensions and objects such as queues that a pass uses, whose state can't be read from Python.
+"""Finds state that a forward or backward pass uses and Python can't read, as in a C++ extension or a queue.
 
 A CUDA graph or a torch.fx trace would freeze that state.
 """

@@ -132,7 +132,7 @@ def _time_split(results: Results) -> list[Block]:
     key = (
         "A step is a backward pass. Set-up is the imports, the data, and what warm-up and compilation add. Pauses are "
         "the evaluations that call model.eval() or read a DataLoader, and other gaps of over five times a usual step. "
-        "Any other work between steps counts as part of them. Finish is all that follows the last step."
+        "Any other work counts as part of the steps. Finish is all that follows the last step."
     )
     return [Gallery(charts), *explained(table(rows), key)]
 

@@ -1,4 +1,4 @@
-"""Gives the warm-up copies of a user's iterators, queues and shared counters, so that training finds them unused.
+"""Copies a user's iterators, queues and shared counters for the warm-up steps, so that training finds them unused.
 
 What can't be copied, such as a generator, comes from a second call of the builder. A global iterator has no second, so
 training gets the items that the warm-up took from it once more. The user's file is not run again, because defining a
