@@ -11,6 +11,7 @@ from study.toys import ReadingEveryKey, plan_toy, runner_for
 
 from windtunnel.config.load import load_params
 from windtunnel.launch.reservation import Reservation
+from windtunnel.report.content.verdicts import RETIMED, chart, key
 from windtunnel.study.claims.claim import Claim
 from windtunnel.study.claims.findings import check_claims
 from windtunnel.study.results.folder import read_results, summary_of, write_results
@@ -128,6 +129,19 @@ def test_the_note_on_a_trial_without_epochs_says_that_it_ran_again_whole(run, ma
     note = run("train.batch_size=128").summary.variant("new").notes[-1]
     assert "so it ran again. It now takes 90.0 s, where it took 60.0 s." in note.text
     assert "it compares 90.00 s with the reference's 90.00 s, and not the means shown." in note.text
+
+
+def test_the_chart_marks_the_speed_ups_that_its_mean_times_do_not_give(run, machine, tmp_path):
+    def shown(found, folder):
+        write_results(tmp_path / folder, found.plan, found.trials, [])
+        results = read_results(tmp_path / folder)
+        forest = chart(results, "")
+        marked = [name for name, line in forest.rows if "re-timed" in line]
+        return marked, RETIMED in forest.caption, RETIMED in key(results.summary)[0].text
+
+    assert shown(run("train.batch_size=64"), "first") == ([], False, False)
+    machine.steps = 1.5
+    assert shown(run("train.batch_size=128"), "second") == (["new"], True, True)
 
 
 def test_a_finished_command_gives_the_same_answer_without_a_launch_whatever_ran_since(run, machine):

@@ -21,6 +21,7 @@ TONES: dict[str, Tone] = {"faster": "good", "kept": "good", "slower": "bad", "lo
 FURTHEST_RATIO, FURTHEST_POINTS = 2.0, 0.03
 TIMING_ONLY = Mark("timing only")
 LINES = "lines are the bounds that decide each verdict."
+RETIMED = "A re-timed speed-up uses a newer timing of stored trials, so it can differ from the ratio of the mean times."
 
 
 def chart(results: Results, setting: str) -> Forest:
@@ -29,6 +30,8 @@ def chart(results: Results, setting: str) -> Forest:
     unscored = _unscored(summary)
     marks = [_variant_marks(variant, summary, unscored) for variant in summary.variants]
     caption = f"{setting} Against {summary.reference}; {LINES}" if rivals(summary) else setting
+    if any(map(_is_retimed, summary.variants)):
+        caption += f" {RETIMED}"
     return Forest(
         "verdicts", results.plan.question, caption, "Variant", rows, _panels(marks, summary.rules, rivals(summary))
     )
@@ -43,6 +46,8 @@ def key(summary: Summary) -> list[Block]:
         text += f", lost accuracy (over {metric.format_tolerance()})."
     else:
         text += f", a {wording.worsening(metric)} of {metric.name} by over {metric.format_tolerance()}."
+    if any(map(_is_retimed, summary.variants)):
+        text += f" {RETIMED}"
     return [Paragraph(text, aside=True)] if any(variant.pairs for variant in rivals(summary)) else []
 
 
@@ -124,11 +129,17 @@ def _standing(variant: VariantSummary, summary: Summary) -> str:
         parts.append("did not learn")
     if variant.differs_in:
         parts.append(wording.other_work(variant))
+    if _is_retimed(variant):
+        parts.append("re-timed")
     if variant.noise:
         parts.append("noisy")
     if variant.name == summary.best:
         parts.append("best")
     return " · ".join(parts)
+
+
+def _is_retimed(variant: VariantSummary) -> bool:
+    return any(note.kind == "retimed" for note in variant.notes)
 
 
 def _unscored(summary: Summary) -> set[str]:
