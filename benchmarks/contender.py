@@ -49,15 +49,15 @@ def set_up(name: str, config: Config, record: Path | None) -> Turns:
     if name.startswith("Windtunnel"):
         from windtunnel.launch.ranks import Ranks
         from windtunnel.workloads.classifier.job import Job
-        from windtunnel.workloads.classifier.training.preloading import load_libraries
+        from windtunnel.workloads.classifier.training.preloading import preloading
         from windtunnel.workloads.classifier.training.profiling import endless_steps
         from windtunnel.workloads.classifier.training.trainer import Trainer
 
         os.environ["LOCAL_RANK"] = "0"
         job = Job(task="train", config=config, seed=0, dataset=dataset.folder, model=config.model, backend=None)
         job = job.model_copy(update={"warm_up_record": record})
-        load_libraries(job)  # as a rank does
-        trainer = Trainer(job, Ranks(torch.device(config.launch.device, 0)))
+        with preloading(job) as preloaded:  # as a rank does
+            trainer = Trainer(job, Ranks(torch.device(config.launch.device, 0)), preloaded.model)
         trainer.warm_up()
         workers = 0 if config.train.data_on_device else config.train.num_workers
         return Turns(partial(endless_steps, trainer, trainer.feed), workers)

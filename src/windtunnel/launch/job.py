@@ -33,7 +33,7 @@ class Program(Frozen):
     """All that a launch needs to know about what it runs. Other nodes are sent a copy."""
 
     title: str  # for other nodes' messages, such as "train, seed 0"
-    script: Path  # what each rank runs, with the launch's folder as its argument; absolute, or relative to this package
+    script: Path  # what each rank runs, given the launch's folder and device; absolute, or relative to this package
     job: dict[str, JsonValue]  # the script's input, which the launch writes to JOB and does not read
     launch: LaunchConfig
     backend: Backend | None = None  # None: one process, no process group

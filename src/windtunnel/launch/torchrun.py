@@ -107,7 +107,7 @@ def _leave_signals_to_parent() -> None:
 
 def _command(program: Program, folder: Path, place: Place, environment: Mapping[str, str]) -> list[str]:
     torchrun = command(program.launch.processes, program.launch.nodes, place, folder, environment)
-    return [*torchrun, str(PACKAGE / program.script), str(folder)]
+    return [*torchrun, str(PACKAGE / program.script), str(folder), program.launch.device]
 
 
 def command(processes: int, nodes: int, place: Place, folder: Path, environment: Mapping[str, str]) -> list[str]:

@@ -71,7 +71,7 @@ def program_for(job: Job, project: Project) -> Program:
         environment |= FOR_GPU_DECODING
     return Program(
         title=f"{job.task}, seed {job.seed}",
-        script=Path("workloads/classifier/training/worker.py"),
+        script=Path("workloads/classifier/training/rank.py"),
         job=json.loads(job.model_dump_json()),
         launch=job.config.launch,
         backend=job.backend,

@@ -1,14 +1,17 @@
 """A rank ignores the errors of its preloading threads, so only these tests would notice one."""
 
+import subprocess
 import sys
 import time
 from types import SimpleNamespace
 
 import pytest
 import torch
-from builders import make_config
+from harness import TUNED, assert_same_training
 
 from windtunnel.workloads.classifier.training import preloading
+
+ON_GPU = {"launch.device": "cuda", "train.channels_last": True, "train.fused_kernels": True}
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
@@ -20,15 +23,32 @@ def test_the_first_operators_run_and_draw_no_random_number(dtype):
 
 
 @pytest.fixture
-def job(monkeypatch):
-    monkeypatch.setattr(preloading, "_start_cuda", lambda _: None)
-    changes = {"launch.device": "cuda", "train.channels_last": True, "train.fused_kernels": True, "model.name": "tiny"}
-    return SimpleNamespace(config=make_config(changes), warm_up_record=None)
+def job(harness, monkeypatch):
+    """A job for a GPU, with all that would use one left out."""
+    for name in ("_start_cuda", "_plan_convolutions", "_load_kernels", "_free_memory"):
+        monkeypatch.setattr(preloading, name, lambda *_: None)
+    return harness.job(ON_GPU, "tiny")
 
 
-def test_cudnns_early_choosing_is_reported_as_warm_up(job, monkeypatch):
-    monkeypatch.setattr(preloading, "_plan_convolutions", lambda _: time.sleep(0.05))
-    assert preloading.load_libraries(job) >= 0.05
+def preloaded(job):
+    with preloading.preloading(job) as found:
+        return found
+
+
+def test_cudnn_chooses_before_other_kernels_are_loaded_and_that_counts_as_warm_up(job, monkeypatch):
+    done = []
+    monkeypatch.setattr(preloading, "_plan_convolutions", lambda _: (time.sleep(0.05), done.append("choosing")))
+    monkeypatch.setattr(preloading, "_load_kernels", lambda *_: done.append("loading"))
+    assert preloaded(job).choosing_seconds >= 0.05
+    assert done == ["choosing", "loading"]
+
+
+@pytest.mark.parametrize(("model", "backend"), [("plain", None), ("tiny", "nccl")])
+def test_a_users_code_and_collectives_wait_for_the_kernels_to_be_loaded(harness, job, monkeypatch, model, backend):
+    done = []
+    monkeypatch.setattr(preloading, "_load_kernels", lambda *_: (time.sleep(0.3), done.append("loading")))
+    with preloading.preloading(harness.job(ON_GPU, model, backend)):
+        assert done
 
 
 def test_kernels_that_cannot_be_imported_are_left_for_the_trainer_to_fall_back_from(job, monkeypatch):
@@ -41,5 +61,39 @@ def test_kernels_that_cannot_be_imported_are_left_for_the_trainer_to_fall_back_f
 
     monkeypatch.setattr(preloading, "importlib", SimpleNamespace(import_module=import_module))
     monkeypatch.setitem(sys.modules, "windtunnel.speedups.kernels.compilation", SimpleNamespace(FIRST_USE=()))
-    preloading.load_libraries(job)
-    assert [name.rpartition(".")[2] for name in imported] == ["fusion_warm_up", "_dynamo"]
+    assert preloaded(job).model is not None
+    assert [name.rpartition(".")[2] for name in imported] == ["_dynamo", "fusion_warm_up", "gluon"]
+
+
+@pytest.mark.parametrize("model", ["tiny", "resnet18"])
+def test_a_model_that_is_built_early_has_its_seeds_weights(harness, model):
+    early = preloaded(harness.job({}, model, seed=3)).model
+    torch.testing.assert_close(
+        early.state_dict(), harness.trainer({}, model, seed=3).model.state_dict(), rtol=0, atol=0
+    )
+
+
+def test_a_users_model_and_one_that_fails_are_left_to_the_trainer(harness):
+    assert preloaded(harness.job({}, "plain")).model is None
+    job = harness.job({}, "tiny")
+    assert preloaded(job.model_copy(update={"model": job.model.model_copy(update={"args": {"no": 1}})})).model is None
+
+
+@pytest.mark.slow
+def test_the_imports_that_run_beside_the_building_draw_no_random_number():
+    program = f"""
+import importlib, pickle, random, numpy, torch._dynamo
+state = lambda: pickle.dumps([random.getstate(), numpy.random.get_state(), torch.get_rng_state().tolist()])
+before = state()
+for name in {preloading._KERNELS_MODULES}:
+    importlib.import_module(name)
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.gpu
+def test_a_launch_trains_as_a_trainer_without_preloading_does(harness, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    changes = TUNED | {"train.deterministic": True}
+    assert_same_training(harness.torchrun(changes, "resnet18", seed=3), harness.train(changes, "resnet18", seed=3))

@@ -1,17 +1,15 @@
 """Puts a plain model, the data and the switches together, and warms them up.
 
-This is where a switch is applied: in `__init__`, or in `_build_model` if it changes the model. `switch_evidence` then
+This is where a switch is applied: in `__init__`, or in `_place_model` if it changes the model. `switch_evidence` then
 reads back that it acted. The warm-up does all that happens only once, so that the timed epochs contain none of it.
 """
 
-import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -33,7 +31,7 @@ from windtunnel.workloads.classifier.data.loading.feeds import Feed, HostFeed
 from windtunnel.workloads.classifier.data.loading.order import StepShape
 from windtunnel.workloads.classifier.data.loading.rank_data import Decoder, RankData
 from windtunnel.workloads.classifier.job import Job
-from windtunnel.workloads.classifier.models.build import architecture, build_model
+from windtunnel.workloads.classifier.models.build import architecture
 from windtunnel.workloads.classifier.models.catalog import is_function
 from windtunnel.workloads.classifier.models.stems import colour_convolution
 from windtunnel.workloads.classifier.models.user_code import UserFiles
@@ -44,6 +42,7 @@ from windtunnel.workloads.classifier.training.mixing import Mixer
 from windtunnel.workloads.classifier.training.objective import Objective, resized
 from windtunnel.workloads.classifier.training.opaque_state_check import refuse_opaque_state
 from windtunnel.workloads.classifier.training.schedule import lr_table
+from windtunnel.workloads.classifier.training.seeding import first_model, seed_everything
 from windtunnel.workloads.classifier.training.step import Step
 from windtunnel.workloads.classifier.training.step_table import StepTable
 from windtunnel.workloads.classifier.training.update import Update
@@ -58,7 +57,8 @@ _LOSS = "optim.loss"
 
 
 class Trainer:
-    def __init__(self, job: Job, ranks: Ranks) -> None:
+    def __init__(self, job: Job, ranks: Ranks, model: nn.Module | None = None) -> None:
+        """Pass `model` if `first_model` has already built it for this job."""
         self.config, self.ranks, self.seed, self.model_name = job.config, ranks, job.seed, job.model.name
         train = self.config.train
         set_tf32(train.amp)
@@ -67,7 +67,7 @@ class Trainer:
             torch.use_deterministic_algorithms(True)
         self.gpus = gpus_of(self.config.launch, ranks)
         self.threads = max(1, usable_cores() // self.config.launch.processes)  # for compiling
-        _seed_everything(self.seed, 0)  # a user's file may draw random numbers when it is loaded
+        seed_everything(self.seed, 0)  # a user's file may draw random numbers when it is loaded
         self._job, self._files = job, UserFiles(job.model.name)
         functions = self._load_functions()
         decoder = _decoder() if train.gpu_decode else None
@@ -87,7 +87,7 @@ class Trainer:
                 if decoder is not None:
                     fuse_decoding_feed(cast("DecodingFeed", data.feed), first)
 
-        self.model = self._build_model()
+        self.model = self._place_model(first_model(job, self.info, self._files) if model is None else model)
         optim, classes = self.config.optim, len(self.info.classes)
         weights = class_weights(optim, data.labels, classes)
         criterion = Criterion(optim.label_smoothing, weights, functions.get(_LOSS), ranks.device)
@@ -136,7 +136,7 @@ class Trainer:
         initial.forget_values()
         self.update.reset()
         self._clear_counts()
-        _seed_everything(self.seed, self.ranks.rank + 1)  # each rank drops out other units
+        seed_everything(self.seed, self.ranks.rank + 1)  # each rank drops out other units
         if self.config.train.compile:
             self.compilation = compilation_so_far()
 
@@ -245,10 +245,9 @@ class Trainer:
         model = architecture(self._job.model, len(self.info.classes), size, self._files)
         return with_functions(model, self._load_functions())
 
-    def _build_model(self) -> nn.Module:
-        _seed_everything(self.seed, 0)
+    def _place_model(self, model: nn.Module) -> nn.Module:
         size = self.config.data.image_size or self.info.size
-        model = build_model(self._job.model, len(self.info.classes), size, self._files).to(self.ranks.device)
+        model = model.to(self.ranks.device)
         if any(map(nn.parameter.is_lazy, model.parameters())):  # their sizes come from the first input
             with evaluating(model):
                 model(torch.zeros(2, 3, size, size, device=self.ranks.device))
@@ -279,10 +278,3 @@ def _decoder() -> Decoder:
         from windtunnel.workloads.classifier.training.gpu_decode import DecodingFeed
 
     return DecodingFeed
-
-
-def _seed_everything(seed: int, stream: int) -> None:
-    mixed = int(np.random.SeedSequence([seed, stream]).generate_state(1)[0])
-    random.seed(mixed)
-    np.random.seed(mixed)
-    torch.manual_seed(mixed)

@@ -1,7 +1,6 @@
-"""The program that torchrun starts for each rank, with the job's folder as its argument.
+"""A rank's work: it reads a `Job` from its folder, builds and warms up a `Trainer`, and trains, profiles or times.
 
-It reads a `Job` from that folder, builds and warms up a `Trainer`, and then trains, profiles or times. It answers
-with typed records in the same folder: an `Event` for each piece of news, and the task's result or a `Failure`.
+It answers with typed records in that folder: an `Event` for each piece of news, and the task's result or a `Failure`.
 """
 
 import faulthandler
@@ -30,7 +29,7 @@ from windtunnel.workloads.classifier.job import WARM_UP_RECORD, Job, Outcome
 from windtunnel.workloads.classifier.training.checkpointer import Checkpointer, Stopped
 from windtunnel.workloads.classifier.training.clock import Clock
 from windtunnel.workloads.classifier.training.loop import train
-from windtunnel.workloads.classifier.training.preloading import load_libraries
+from windtunnel.workloads.classifier.training.preloading import preloading
 from windtunnel.workloads.classifier.training.profiling import profile_steps
 from windtunnel.workloads.classifier.training.step_timing import time_steps
 from windtunnel.workloads.classifier.training.trainer import Trainer, gpus_of
@@ -39,19 +38,19 @@ from windtunnel.workloads.classifier.training.trainer import Trainer, gpus_of
 def work(folder: Path) -> None:
     job = Job.model_validate_json((folder / JOB).read_bytes())
     hide_in_output()
-    early_warm_up = load_libraries(job)
-    ranks = Ranks.join(job.config.launch.device, job.backend, seconds_allowed(job.hang_seconds))
 
     def report(event: Event) -> None:
         if ranks.rank == 0:
             with (folder / EVENTS).open("a") as events:
                 events.write(event.model_dump_json() + "\n")
 
-    if gpus := gpus_of(job.config.launch, ranks):
-        own = [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in gpus]
-        report(Event(cards=tuple(uuid for uuids in ranks.gather(own) for uuid in uuids)))
-    multiprocessing.util.get_temp_dir()  # or each loader worker would make its own, and leave it when it is killed
-    trainer = Trainer(job, ranks)
+    with preloading(job) as preloaded:
+        ranks = Ranks.join(job.config.launch.device, job.backend, seconds_allowed(job.hang_seconds))
+        if gpus := gpus_of(job.config.launch, ranks):
+            own = [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in gpus]
+            report(Event(cards=tuple(uuid for uuids in ranks.gather(own) for uuid in uuids)))
+        multiprocessing.util.get_temp_dir()  # or each loader worker would make its own, and leave it when it is killed
+        trainer = Trainer(job, ranks, preloaded.model)
     report(Event())
     built = time.monotonic()
     trainer.warm_up()
@@ -69,7 +68,8 @@ def work(folder: Path) -> None:
         ranks.wait()
         ready = time.monotonic()
         report(Event(is_set_up=True))
-        outcome = time_steps(trainer, ready - job.launched, early_warm_up + ready - built, folder / TRACE)
+        warm_up_seconds = preloaded.choosing_seconds + ready - built
+        outcome = time_steps(trainer, ready - job.launched, warm_up_seconds, folder / TRACE)
     if outcome is not None and ranks.rank == 0:
         write_atomically(folder / OUTCOME, outcome.model_dump_json())
     ranks.wait()
@@ -103,7 +103,3 @@ def main(folder: Path) -> None:
             sys.stdout.flush()
         _end_loader_workers()
         os._exit(1)  # an orderly exit can hang on the other ranks
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
