@@ -4,6 +4,8 @@ import torch
 from harness import MODELS, TUNED, assert_same_training
 
 from windtunnel.config.load import load_params
+from windtunnel.config.resolved import ModelConfig
+from windtunnel.launch.ranks import Ranks
 from windtunnel.measure.probe import probe
 from windtunnel.pipeline.workloads import make_plan
 from windtunnel.speedups.errors import CannotUse
@@ -13,6 +15,7 @@ from windtunnel.study.running.trial_runner import TrialRunner
 from windtunnel.workloads.classifier.training.checkpointer import Checkpointer
 from windtunnel.workloads.classifier.training.clock import Clock
 from windtunnel.workloads.classifier.training.loop import run_steps, train_epoch
+from windtunnel.workloads.classifier.training.trainer import Trainer
 from windtunnel.workloads.classifier.workload import ClassifierWorkload
 
 pytestmark = pytest.mark.gpu
@@ -130,6 +133,23 @@ def test_both_tf32_flags_are_set_and_recorded(harness, amp, flags):
     observed = harness.train(TUNED | {"train.amp": amp}).observed
     has_tf32 = torch.cuda.get_device_capability() >= (8, 0)
     assert (observed.tf32_convolutions, observed.tf32_matmul) == (flags if has_tf32 else (False, False))
+
+
+def test_evaluations_graphs_use_the_memory_of_the_steps_graphs(harness):
+    """VGG is the hard case: it has large gradients, and its first layers need most in the float32 evaluation."""
+    job = harness.job(TUNED | KERNELS | {"data.image_size": 224, "train.batch_size": 64})
+    job = job.model_copy(update={"model": ModelConfig(name="vgg16", stem="original")})
+    trainer = Trainer(job, Ranks(torch.device("cuda", 0)))
+    capture, pools = trainer.evaluate.capture, []
+
+    def pool_bytes():
+        segments = torch.cuda.memory_snapshot()
+        return sum(one["total_size"] for one in segments if one["segment_pool_id"] == trainer.graph.graphs._pool)
+
+    trainer.evaluate.capture = lambda graphs: (pools.append(pool_bytes()), capture(graphs))
+    trainer.warm_up()
+    assert len(trainer.evaluate.replays) == 2
+    assert pool_bytes() < 1.05 * pools[0]
 
 
 def test_peak_memory_counts_what_a_graph_holds(harness):

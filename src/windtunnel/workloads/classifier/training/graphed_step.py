@@ -63,7 +63,9 @@ class GraphedStep:
             rewind=rewind,
         )
         self._captured[shape, feed] = self.graphs.capture_step(functions), inputs
-        if self._gradients is not None and step.update.fused and self._update is step.update:
+        if self._gradients is None:
+            step.update.optimizer.zero_grad()  # only this graph reads its gradients, so others may use their memory
+        elif step.update.fused and self._update is step.update:
             self._update_graph = self.graphs.capture(step.update)
             self._update = self._update_graph.replay
 
