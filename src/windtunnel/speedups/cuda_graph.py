@@ -49,6 +49,7 @@ class CudaGraphs:
         # No tensor made inside a graph is read after another replay, so the graphs can share memory in any order.
         self._pool = torch.cuda.graph_pool_handle()
         self._has_step = False
+        self._later_bytes = 0  # the most that a graph after the first needs
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
@@ -60,6 +61,11 @@ class CudaGraphs:
         with torch.cuda.stream(self._stream), torch.autograd.set_multithreading_enabled(False):
             yield
         torch.cuda.synchronize()
+
+    def make_room_for(self, work: Callable[[], object]) -> None:
+        """Size the pool for a later graph of `work` too. The first capture undoes what that does to the model."""
+        if not self._has_step:
+            self._later_bytes = max(self._later_bytes, _bytes_needed(work))
 
     def capture_step(self, step: StepFunctions) -> torch.cuda.CUDAGraph:
         """Capture a training step. Call it after eager steps of the same shape, which do all that happens only once.
@@ -79,12 +85,10 @@ class CudaGraphs:
 
         eager = self._run_for_comparison(work, step) if first else None
         step.zero_grad()
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
         step.rewind()
         with refusing_host_work(self._model):
-            step.forward_backward()
-        needed = torch.cuda.max_memory_allocated() - held if first else 0
+            own_bytes = _bytes_needed(step.forward_backward)
+        needed = max(own_bytes, self._later_bytes) if first else 0
         graph = self.capture(reserve_and_work)
         if eager is not None:
             self.initial = ModelState(self._model).with_values_of(self.initial)
@@ -127,6 +131,13 @@ class CudaGraphs:
                 run()
                 losses.append(step.read_loss())
         return StepResult.of(self._model, losses)
+
+
+def _bytes_needed(work: Callable[[], object]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - held
 
 
 def _reserve_in_one_piece(size: int) -> None:

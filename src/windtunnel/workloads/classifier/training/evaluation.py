@@ -86,13 +86,18 @@ class Evaluation:
                 self.objective.eager(*batch)
         return tuple(sorted(seen))
 
+    def run_in_float32(self) -> None:
+        """Run one batch as the last evaluation does, which can need more memory than a step in half precision."""
+        if self.objective.half_dtype is not None:
+            images = self._first_batch().images
+            with evaluating(self.objective):
+                self.objective.plain_outputs(images, mixed=False)
+
     def capture(self, graphs: CudaGraphs) -> None:
         """Capture CUDA graphs after `warm_up`. A model that works on the host during evaluation stays eager there."""
         images = self._first_batch().images
-        for mixed in (
-            True,
-            False,
-        ):  # the final float32 evaluation too, which would otherwise need memory beside the steps'
+        # The final float32 evaluation too, which would otherwise need memory beside the steps'.
+        for mixed in (True, False):
             forward = partial(self.objective.logits, mixed=mixed)
             with evaluating(self.objective):
                 try:

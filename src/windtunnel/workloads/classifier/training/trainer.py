@@ -193,6 +193,7 @@ class Trainer:
                 self._warm_up_step(self.step, shape, feed)
             self._warm_up_step(self.step, shape, feed)  # DDP rebuilds its buckets in the second step
             if self.graph is not None:
+                self.graph.graphs.make_room_for(self.evaluate.run_in_float32)
                 self.graph.capture(shape, feed, self.order.rehearsal(shape))
 
     def one_batch(self, size: int) -> Batch:
