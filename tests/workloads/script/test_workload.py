@@ -292,8 +292,8 @@ def test_a_script_on_a_real_gpu_gets_its_memory_and_energy(project):
     script = """
 import time, torch
 weights = torch.randn(8192, 8192, device="cuda", requires_grad=True)
-end = time.time() + 1.5
-while time.time() < end:
+steps, end = 0, time.time() + 1.5
+while (steps := steps + 1) <= 30 or time.time() < end:  # beside other tests, the first step alone can take that long
     loss = (weights @ weights).mean()
     loss.backward()
     print("loss", loss.item())
