@@ -55,6 +55,23 @@ def test_a_launch_with_the_record_trains_the_same_without_the_checks(harness, de
     assert_same_training(harness.train(changes, "tiny", seed=1, warm_up_record=path), checked, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("checked", "expected"),
+    [({(6, None)}, [("planned", True, False), ("pass", False, False)]), ((), [("pass", False, True)])],
+)
+def test_the_first_pass_never_fixes_an_untuned_pick_for_training(harness, monkeypatch, checked, expected):
+    """PyTorch keeps deterministic picks apart, so a pass must either make those or come after the search."""
+    trainer, cudnn, seen = harness.trainer(FUSED | {"train.cudnn_benchmark": True}, "tiny"), torch.backends.cudnn, []
+
+    def noting(name):
+        return lambda *_: seen.append((name, cudnn.benchmark, cudnn.deterministic))
+
+    monkeypatch.setattr(WarmUpRecord, "plan_convolutions", noting("planned"))
+    trainer.model.register_forward_pre_hook(noting("pass"))
+    trainer._examine_model(True, WarmUpRecord(tuned=(), untuned=(), checked=checked))
+    assert list(dict.fromkeys(seen)) == expected
+
+
 def test_a_batch_size_that_the_record_lacks_is_checked(harness, checks):
     record = WarmUpRecord(tuned=(), untuned=(), checked={(6, None)})
     assert len(record_of(harness.trainer(FUSED, "tiny"), record).checked) == 2

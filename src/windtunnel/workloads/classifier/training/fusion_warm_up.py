@@ -27,7 +27,6 @@ def warm_up_fusion(trainer: "Trainer", shapes: list[StepShape], earlier: WarmUpR
     """Cover each batch size and resolution, as Triton recompiles for some. Return the record for later launches."""
     cases: list[Case] = [*dict.fromkeys((size, shape.side) for shape in shapes for size in shape.sizes)]
     if earlier is not None and earlier.checked.issuperset(cases):
-        earlier.plan_convolutions(trainer.threads)  # quick if `preloading` has done it
         return earlier
     found = _compile_and_check(trainer, cases)
     return WarmUpRecord(

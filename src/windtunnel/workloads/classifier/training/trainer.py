@@ -123,11 +123,12 @@ class Trainer:
         found = Search(self._with_functions) if self.config.functions else self.initial_state.found
         is_replayed = self.config.train.cuda_graph or self.config.train.fused_kernels
         self._copies = WarmUpCopies(found, self.initial_state.found if is_replayed else None, self._build_again)
+        earlier = WarmUpRecord.read(self._job.warm_up_record) if self.objective.fusion else None
         with self._copies.in_use(), self._on_capture_stream():
-            self._examine_model(is_replayed)
+            self._examine_model(is_replayed, earlier)
         self.initial_state.restore()
         with self._copies.in_use():
-            self._run_every_shape()
+            self._run_every_shape(earlier)
         initial = self.initial_state if self.graph is None else self.graph.graphs.initial
         self._initial_feed_state.restore()
         initial.restore()
@@ -140,21 +141,26 @@ class Trainer:
         if self.config.train.compile:
             self.compilation = compilation_so_far()
 
-    def _examine_model(self, is_replayed: bool) -> None:
-        with before_autotuning() if self.objective.fusion else nullcontext():
+    def _examine_model(self, is_replayed: bool, earlier: WarmUpRecord | None) -> None:
+        tuning: AbstractContextManager[None] = before_autotuning() if self.objective.fusion else nullcontext()
+        if earlier is not None and earlier.checked:  # then it has all of the training's convolutions
+            with _suspecting("train.fused_kernels"):
+                earlier.plan_convolutions(self.threads)  # quick if `preloading` has done it
+            tuning = without_autotuning()  # so that the pass reuses those picks
+        with tuning:
             self.objective.detect_probabilities(self.one_batch(self.shapes[0].sizes[0]).images)
         if is_replayed and (is_function(self.model_name) or _LOSS in self.config.functions):
             with _suspecting(None if self.config.train.activations == "keep" else "train.activations"):
                 refuse_opaque_state(self)
 
-    def _run_every_shape(self) -> None:
+    def _run_every_shape(self, earlier: WarmUpRecord | None) -> None:
         early = (shape for epoch, _ in enumerate(self.config.data.early_sizes, 1) for shape in self.shapes_in(epoch))
         shapes = list(dict.fromkeys([*self.shapes, *early]))
         if self.config.train.fused_kernels:
             with self._on_capture_stream(), _suspecting("train.fused_kernels"):
                 from windtunnel.workloads.classifier.training.fusion_warm_up import warm_up_fusion
 
-                self.warm_up_record = warm_up_fusion(self, shapes, WarmUpRecord.read(self._job.warm_up_record))
+                self.warm_up_record = warm_up_fusion(self, shapes, earlier)
         if self.config.train.fused_kernels and self.config.train.compile:
             with self._on_capture_stream(), _suspecting("train.compile"):
                 self.objective.compile_blocks(self.one_batch(self.shapes[0].sizes[0]).images)
