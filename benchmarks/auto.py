@@ -29,7 +29,7 @@ from windtunnel.workloads.classifier.auto.wording import combination
 from windtunnel.workloads.classifier.data.catalog import prepare
 from windtunnel.workloads.classifier.workload import ClassifierWorkload
 
-MODELS = ("timm/mixer_s16_224", "timm/poolformer_s12", "timm/ese_vovnet19b_slim")  # no kernel was tuned on these
+MODELS = ("timm/mixer_s16_224", "timm/darknet17", "timm/ese_vovnet19b_slim")  # no kernel was tuned on these
 TARGET = 1.05
 Timings = dict[Combination, StepTiming]
 

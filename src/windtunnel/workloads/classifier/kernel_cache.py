@@ -29,10 +29,10 @@ def warm_up_record(project: Project, config: Config, code_digest: str, data_dige
     return folder(project) / "warm-ups" / f"{name}.json"
 
 
-def own_files(project: Project) -> set[Path]:
+def own_files(project: Project, records: bool = True) -> set[Path]:
     """Return our kernels and the records. A launch that adds one has set up more slowly than later ones will."""
     kernels = {path for path in folder(project).glob("*/*.cubin") if not path.name.startswith("triton_")}
-    return kernels | set(folder(project).glob("warm-ups/*.json"))
+    return kernels | set(folder(project).glob("warm-ups/*.json") if records else ())
 
 
 def remove_torch_compiles(project: Project) -> None:

@@ -1,10 +1,12 @@
 """`auto`'s measurements as real launches. A CPU plans none, so those tests mark the switch as measured themselves."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from study.toys import runner_for
 
+from windtunnel.config.choice import StepTiming
 from windtunnel.config.load import load_params
 from windtunnel.measure.probe import probe
 from windtunnel.pipeline import stages
@@ -64,6 +66,30 @@ def test_a_set_up_that_cannot_win_is_ended_and_not_launched_again(plan_for, plan
     ended = attempts(on, False, 0.5)
     assert (ended.timing, ended.ended_after) == (None, 0.5)
     assert (attempts(on, False, 0.4), launches) == (ended, ["time"])
+
+
+@pytest.mark.parametrize(
+    ("on", "added", "is_repeated"),
+    [
+        ((), "warm-ups/a.json", True),
+        ((search.COMPILE,), "warm-ups/a.json", False),
+        ((search.COMPILE,), "A/_a.cubin", True),
+    ],
+)
+def test_nothing_is_compiled_twice_for_the_sake_of_a_warm_up_record(
+    plan_for, planning_project, monkeypatch, on, added, is_repeated
+):
+    def launch(task, request, dataset):
+        (file := kernel_cache.folder(request.project) / added).parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+        timing = StepTiming(**dict.fromkeys(StepTiming.model_fields.keys() - {"idle"}, 1))
+        return SimpleNamespace(failure=None, seconds=2, outcome=timing.model_dump_json())
+
+    monkeypatch.setattr(runner, "launch", launch)
+    plan, workload = measuring(plan_for(*QUICK), search.COMPILE), ClassifierWorkload()
+    variant, trials = plan.variants[0], runner_for(plan, workload, planning_project)
+    attempts = Attempts(variant, workload._dataset(variant, planning_project), trials)
+    assert attempts(frozenset(on), False, None).filled_cache == is_repeated
 
 
 def test_a_cold_compilation_finds_only_our_own_kernels_in_their_cache(project):

@@ -88,7 +88,9 @@ class Attempts:
             elif isinstance(event, Sample) and limit is not None and event.elapsed > limit:
                 raise _TooSlow(event.elapsed)
 
-        cached = kernel_cache.own_files(request.project)
+        # A launch that compiles repeats its checks, so its record saves too little to compile again for.
+        own_files = partial(kernel_cache.own_files, request.project, records=not config.train.compile)
+        cached = own_files()
         try:
             run = runner.launch("time", replace(request, on_event=on_event), self.dataset)
         except _TooSlow as ended:
@@ -103,5 +105,5 @@ class Attempts:
             on=keys,
             seconds=run.seconds,
             timing=StepTiming.model_validate_json(run.outcome or ""),
-            filled_cache=fills_compile_cache or bool(kernel_cache.own_files(request.project) - cached),
+            filled_cache=fills_compile_cache or bool(own_files() - cached),
         )
