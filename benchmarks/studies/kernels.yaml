@@ -1,4 +1,4 @@
-# windtunnel run -S study=benchmarks/studies/kernels.yaml -S repeats=4 -S measure.profile=false -S measure.warm_up=false
+# windtunnel run -S study=benchmarks/studies/kernels.yaml -S repeats=8 -S measure.profile=false -S measure.warm_up=false
 question: Do the fused kernels keep the accuracy of PyTorch's own layers?
 notes:
   - The networks are small, so that many seeds take little time. Between them they run every kind of layer's kernel.
