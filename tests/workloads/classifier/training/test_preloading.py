@@ -3,12 +3,14 @@
 import subprocess
 import sys
 import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
 from harness import TUNED, assert_same_training
 
+from windtunnel.workloads.classifier.models import build
 from windtunnel.workloads.classifier.training import preloading
 
 ON_GPU = {"launch.device": "cuda", "train.channels_last": True, "train.fused_kernels": True}
@@ -71,6 +73,28 @@ def test_a_model_that_is_built_early_has_its_seeds_weights(harness, model):
     torch.testing.assert_close(
         early.state_dict(), harness.trainer({}, model, seed=3).model.state_dict(), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("layout", ["plain", "prefixed", "beside another model"])
+def test_a_checkpoint_is_freed_although_the_garbage_collector_never_sees_it(harness, tmp_path, monkeypatch, layout):
+    own, tensors, read = harness.trainer({}, "tiny").model.state_dict(), [], build.read_state_dicts
+    saved = {
+        "plain": own,
+        "prefixed": {"state_dict": {f"model.{name}": tensor for name, tensor in own.items()}},
+        "beside another model": {"model": own, "critic": {"weight": torch.ones(3, 3)}},
+    }
+    torch.save(saved[layout], file := tmp_path / "weights.pt")
+
+    def read_and_watch(path):
+        found = read(path)
+        tensors.extend(weakref.ref(tensor) for weights in found.values() for tensor in weights.values())
+        return found
+
+    monkeypatch.setattr(build, "read_state_dicts", read_and_watch)
+    job = harness.job({}, "tiny")
+    model = preloaded(job.model_copy(update={"model": job.model.model_copy(update={"weights": str(file)})})).model
+    torch.testing.assert_close(model.state_dict(), own)
+    assert tensors and all(tensor() is None for tensor in tensors)
 
 
 def test_a_users_model_and_one_that_fails_are_left_to_the_trainer(harness):

@@ -50,12 +50,12 @@ def choose_part(state_dicts: dict[str, Weights], own_names: set[str], fit: Fit, 
     if key is not None:
         state_dicts = _named(state_dicts, key)
     parts: list[Part] = []
-    mismatches: dict[str, WeightsMismatch] = {}
+    mismatches: dict[str, str] = {}  # not the errors, whose tracebacks would keep the tensors alive in a cycle
     for location, weights in state_dicts.items():
         try:
             parts += _fitting_parts(location, weights, own_names, fit)
         except WeightsMismatch as mismatch:
-            mismatches[location] = mismatch
+            mismatches[location] = str(mismatch)
     # If the checkpoint's main weights are another model's, a part that happens to fit must not take their place.
     # Tensors at its top level may be mere scores.
     main = [location for location in state_dicts if location and _USUAL.fullmatch(location)]
@@ -90,7 +90,7 @@ def _named(state_dicts: dict[str, Weights], key: str) -> dict[str, Weights]:
 
 
 def _fitting_parts(location: str, weights: Weights, own_names: set[str], fit: Fit) -> list[Part]:
-    """The copies of the model in one dict. Raises Misfit if there is none, or if a layer would be left over."""
+    """The copies of the model in one dict. Raises WeightsMismatch if there is none, or a layer is left over."""
     own_children = {name.partition(".")[0] for name in own_names}
     fitting: dict[str, Weights] = {}
     mismatches = []
@@ -105,9 +105,9 @@ def _fitting_parts(location: str, weights: Weights, own_names: set[str], fit: Fi
         try:
             fitting[prefix] = fit(layers)
         except WeightsMismatch as mismatch:
-            mismatches.append((len(layers.keys() & own_names), -len(prefix), mismatch))
+            mismatches.append((len(layers.keys() & own_names), -len(prefix), str(mismatch)))
     if not fitting:
-        raise max(mismatches, key=lambda each: each[:2])[2]
+        raise WeightsMismatch(max(mismatches, key=lambda each: each[:2])[2])
     parts = [Part(_joined(location, prefix), taken) for prefix, taken in fitting.items()]
     if left := [name for name in weights if not name.startswith(tuple(fitting)) and not _is_no_layer(name)]:
         raise WeightsMismatch(f"the model has no {join_names(left)}{_naming_hint([part.name for part in parts])}")
