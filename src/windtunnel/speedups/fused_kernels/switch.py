@@ -42,7 +42,7 @@ class Fusion:
                 del vars(module)["forward"]
 
     def trace_evaluation_again(self) -> None:
-        """Forget the traces made without gradients. Call it after removing hooks, as hooked layers are not fused."""
+        """Forget the traces made without gradients. Those of the checks saw the model before its first evaluation."""
         self._forwards = {key: run for key, run in self._forwards.items() if key[2]}
 
     def finish_backward(self) -> None:

@@ -54,3 +54,21 @@ def test_the_dry_run_leaves_no_made_up_value_in_a_cache_that_the_model_hides(har
     sizes = {size for shape in trainer.shapes for size in shape.sizes}
     assert len(sizes) == 2
     assert all(trainer.model.constant(size).eq(9).all() for size in sizes)
+
+
+WITHOUT_LINEAR = """
+from torch import nn
+
+def build(classes):
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, classes, 6), nn.ReLU(), nn.Flatten())
+"""
+
+
+@pytest.mark.slow
+def test_the_precision_is_seen_in_a_model_whose_every_layer_has_a_kernel(harness, device, tmp_path):
+    (file := tmp_path / "model.py").write_text(WITHOUT_LINEAR)
+    small = {"data.fraction": 0.008, "data.holdout": 0.003, "train.batch_size": 6, "launch.device": device.type}
+    changes = small | {"train.channels_last": True, "train.amp": "fp16", "train.fused_kernels": True}
+    trainer = harness.trainer(changes, f"{file}:build")
+    trainer.warm_up()
+    assert (len(trainer.objective.fusion.state.ran), trainer.dtypes) == (2, ("float16",))

@@ -79,11 +79,12 @@ class Evaluation:
         batch = self._first_batch()
         with evaluating(self.objective):
             self.objective.detect_probabilities(batch.images, mixed=False)  # which also warms up the last evaluation
-            with watching_dtypes(self.objective) as seen, self.objective.without_kernels():
-                self._metrics(*self.objective.eager(*batch), batch.labels)
+            with watching_dtypes(self.objective) as seen:  # through hooks, which the fused kernels would not call
+                logits = self.objective.plain_outputs(batch.images)
             if self.objective.fusion is not None:
                 self.objective.fusion.trace_evaluation_again()
-                self.objective.eager(*batch)
+                logits = self.objective.logits(batch.images, mixed=True)
+            self._metrics(*self.objective.loss_and_predictions(logits, batch.labels), batch.labels)
         return tuple(sorted(seen))
 
     def run_in_float32(self) -> None:
