@@ -77,7 +77,7 @@ def test_a_set_up_that_cannot_win_is_ended_and_not_launched_again(plan_for, plan
     ],
 )
 def test_nothing_is_compiled_twice_for_the_sake_of_a_warm_up_record(
-    plan_for, planning_project, monkeypatch, on, added, is_repeated
+    plan_for, project, monkeypatch, on, added, is_repeated
 ):
     def launch(task, request, dataset):
         (file := kernel_cache.folder(request.project) / added).parent.mkdir(parents=True, exist_ok=True)
@@ -87,8 +87,8 @@ def test_nothing_is_compiled_twice_for_the_sake_of_a_warm_up_record(
 
     monkeypatch.setattr(runner, "launch", launch)
     plan, workload = measuring(plan_for(*QUICK), search.COMPILE), ClassifierWorkload()
-    variant, trials = plan.variants[0], runner_for(plan, workload, planning_project)
-    attempts = Attempts(variant, workload._dataset(variant, planning_project), trials)
+    variant, trials = plan.variants[0], runner_for(plan, workload, project)
+    attempts = Attempts(variant, workload._dataset(variant, project), trials)
     assert attempts(frozenset(on), False, None).filled_cache == is_repeated
 
 
