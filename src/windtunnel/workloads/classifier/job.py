@@ -14,6 +14,7 @@ from windtunnel.launch.job import Backend, Checkpointing, Program
 from windtunnel.system.project import Project
 from windtunnel.system.secrets import variables_in
 from windtunnel.workloads.classifier import kernel_cache
+from windtunnel.workloads.classifier.models.catalog import is_function
 
 Task = Literal["train", "profile", "time", "warm_up"]  # time is for `auto`; warm_up stops before the first timed step
 # With CUDA's usual 8 work queues, nvJPEG's streams wait in line behind a whole step.
@@ -36,6 +37,11 @@ class Job(Frozen):
     warm_up_record: Path | None = None  # where an earlier launch's would be; the first rank writes to WARM_UP_RECORD
     hang_seconds: float = 900.0
     launched: float = 0.0  # on the monotonic clock, which all of a machine's processes share
+
+    @property
+    def has_users_code(self) -> bool:
+        """Whether the model, the loss or the transform comes from a user's file."""
+        return is_function(self.model.name) or bool(self.config.functions)
 
 
 class Outcome(Frozen):
@@ -71,7 +77,7 @@ def program_for(job: Job, project: Project) -> Program:
         environment |= FOR_GPU_DECODING
     return Program(
         title=f"{job.task}, seed {job.seed}",
-        script=Path("workloads/classifier/training/rank.py"),
+        script=Path("workloads/classifier/training/entry_point.py"),
         job=json.loads(job.model_dump_json()),
         launch=job.config.launch,
         backend=job.backend,

@@ -91,12 +91,21 @@ def test_a_transforms_shared_counter_starts_at_0_beside_the_kernels(harness, tmp
     assert sys.modules["windtunnel_user_transform"].calls == 0
 
 
-@pytest.mark.parametrize("items", ["(n for n in range(99))", "iter(DataLoader(range(99), batch_size=None))"])
-def test_a_global_iterator_that_cannot_be_copied_gives_training_all_its_items(warmed_up, items):
-    _, file = warmed_up(
-        f"from torch.utils.data import DataLoader\nITEMS = {items}\n"
-        "def build(classes): return Net(classes, lambda _: next(ITEMS))"
-    )
+@pytest.mark.parametrize(
+    "source",
+    [
+        "ITEMS = (n for n in range(99))",
+        "from torch.utils.data import DataLoader\nITEMS = iter(DataLoader(range(99), batch_size=None))",
+        *(
+            f"import multiprocessing, queue\nQUEUE = {kind}()\nfor n in [*range(99), None]: QUEUE.put(n)\n"
+            "ITEMS = iter(QUEUE.get, None)"
+            for kind in ("queue.Queue", "queue.SimpleQueue", "multiprocessing.Queue")
+        ),
+    ],
+    ids=["generator", "DataLoader", "Queue", "SimpleQueue", "multiprocessing"],
+)
+def test_a_global_iterator_that_cannot_be_copied_gives_training_all_its_items(warmed_up, source):
+    _, file = warmed_up(f"{source}\ndef build(classes): return Net(classes, lambda _: next(ITEMS))")
     assert list(file.ITEMS) == list(range(99))
 
 
@@ -181,15 +190,6 @@ def test_a_pass_may_write_to_a_global_queue_that_a_thread_reads(warmed_up, kind)
         "def log(_): LOG.put(1); SEEN.wait(60)\ndef build(classes): return Net(classes, log)"
     )
     assert (file.SEEN.is_set(), file.LOG.get(timeout=60)) == (True, 1)
-
-
-@pytest.mark.parametrize("kind", ["queue.Queue", "queue.SimpleQueue", "multiprocessing.Queue"])
-def test_an_iterator_over_a_global_queue_gives_training_all_its_items(warmed_up, kind):
-    _, file = warmed_up(
-        f"import multiprocessing, queue\nQUEUE = {kind}()\nfor n in [*range(99), None]: QUEUE.put(n)\n"
-        "ITEMS = iter(QUEUE.get, None)\ndef build(classes): return Net(classes, lambda _: next(ITEMS))"
-    )
-    assert list(file.ITEMS) == list(range(99))
 
 
 def test_a_pass_may_get_answers_from_a_global_executor(warmed_up):

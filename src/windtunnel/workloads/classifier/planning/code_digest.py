@@ -18,7 +18,7 @@ from windtunnel.workloads.classifier.models.facts import FunctionFacts, ModelFac
 _ENTRY_POINTS = (
     "launch.start",
     "launch.monitor",
-    "workloads.classifier.training.rank",
+    "workloads.classifier.training.entry_point",
     "workloads.classifier.trial_record",
 )
 # Other nodes import this file to compare their code, which happens before the clock starts.

@@ -15,7 +15,6 @@ from windtunnel.speedups.fused_kernels.dry_run import Convolutions, compile_for
 from windtunnel.speedups.muon import Muon
 from windtunnel.system.errors import WindtunnelError
 from windtunnel.workloads.classifier.data.loading.order import StepShape
-from windtunnel.workloads.classifier.models.catalog import is_function
 from windtunnel.workloads.classifier.training.evaluation import evaluating
 from windtunnel.workloads.classifier.training.warm_up_record import Case, WarmUpRecord
 
@@ -38,9 +37,9 @@ def warm_up_fusion(trainer: "Trainer", shapes: list[StepShape], earlier: WarmUpR
 
 def _must_always_check(trainer: "Trainer") -> bool:
     """A user's code may act differently for another seed. And the checks' passes prepare some models for training."""
-    config, fusion = trainer.config, trainer.objective.fusion
+    fusion = trainer.objective.fusion
     assert fusion is not None
-    if is_function(trainer.model_name) or config.functions or config.train.compile:
+    if trainer.job.has_users_code or trainer.config.train.compile:
         return True
     stream = fusion.state.weight_grad_stream
     return (stream is not None and stream.has_left_out) or trainer.initial_state.first_change() is not None

@@ -1,7 +1,7 @@
-"""Does side by side what a rank's first steps would otherwise wait for.
+"""Shortens a rank's set-up by running its slow parts in parallel threads.
 
 The main thread starts CUDA and has cuDNN choose its kernels. Meanwhile other threads import Python's libraries, build
-the model and load Triton. An error in any of this is left for the trainer to meet again.
+the model and load Triton. Errors from the GPU, Triton or the model are ignored here, as the trainer meets them again.
 """
 
 import importlib
@@ -24,8 +24,7 @@ from windtunnel.speedups.precision import HALF_DTYPES, autocast, set_tf32
 from windtunnel.workloads.classifier.data.stored import Dataset
 from windtunnel.workloads.classifier.job import Job
 from windtunnel.workloads.classifier.models.build import find_library, in_library
-from windtunnel.workloads.classifier.models.catalog import is_function
-from windtunnel.workloads.classifier.training.seeding import first_model
+from windtunnel.workloads.classifier.training.seeding import build_seeded_model
 from windtunnel.workloads.classifier.training.warm_up_record import WarmUpRecord
 
 _SWITCH_SECONDS = 0.0002  # for which an import may keep the GIL from the other threads; Python's own is 0.005
@@ -58,7 +57,7 @@ def preloading(job: Job) -> Iterator[Preloaded]:
                     loading = beside.submit(_load_kernels, device, dtype)  # only now, as it would disturb that timing
             building = imports.result()
         sys.setswitchinterval(usual)
-        if loading and (job.backend or job.config.functions or is_function(job.model.name)):
+        if loading and (job.backend or job.has_users_code):
             wait([loading])  # collectives and a user's code are the only work on the GPU while they run
         yield Preloaded(None if building.exception() else building.result(), choosing)
     if loading:
@@ -86,9 +85,7 @@ def _import_libraries(job: Job, threads: ThreadPoolExecutor) -> Future[nn.Module
 
 def _build_model(job: Job) -> nn.Module | None:
     """A user's code runs in the main thread, and may change how any model is built when its file is loaded."""
-    if is_function(job.model.name) or job.config.functions:
-        return None
-    return first_model(job, Dataset.open(job.dataset).info)
+    return None if job.has_users_code else build_seeded_model(job, Dataset.open(job.dataset).info)
 
 
 def _start_cuda(dtype: torch.dtype | None) -> torch.device:

@@ -1,4 +1,4 @@
-"""What a trial's seed decides besides the data's order: the global random generators, and the first weights."""
+"""Seeds the global random generators, and builds the model with the initial weights of a trial's seed."""
 
 import random
 
@@ -19,7 +19,7 @@ def seed_everything(seed: int, stream: int) -> None:
     torch.manual_seed(mixed)
 
 
-def first_model(job: Job, info: DatasetInfo, files: UserFiles | None = None) -> nn.Module:
+def build_seeded_model(job: Job, info: DatasetInfo, files: UserFiles | None = None) -> nn.Module:
     """Build the model on the host. Meanwhile no other thread may draw from the host's global generators."""
     seed_everything(job.seed, 0)
     return build_model(job.model, len(info.classes), job.config.data.image_size or info.size, files)

@@ -1,6 +1,6 @@
 """Puts a plain model, the data and the switches together, and warms them up.
 
-This is where a switch is applied: in `__init__`, or in `_place_model` if it changes the model. `switch_evidence` then
+This is where a switch is applied: in `__init__`, or in `_prepare_model` if it changes the model. `switch_evidence` then
 reads back that it acted. The warm-up does all that happens only once, so that the timed epochs contain none of it.
 """
 
@@ -42,7 +42,7 @@ from windtunnel.workloads.classifier.training.mixing import Mixer
 from windtunnel.workloads.classifier.training.objective import Objective, resized
 from windtunnel.workloads.classifier.training.opaque_state_check import refuse_opaque_state
 from windtunnel.workloads.classifier.training.schedule import lr_table
-from windtunnel.workloads.classifier.training.seeding import first_model, seed_everything
+from windtunnel.workloads.classifier.training.seeding import build_seeded_model, seed_everything
 from windtunnel.workloads.classifier.training.step import Step
 from windtunnel.workloads.classifier.training.step_table import StepTable
 from windtunnel.workloads.classifier.training.update import Update
@@ -58,8 +58,8 @@ _LOSS = "optim.loss"
 
 class Trainer:
     def __init__(self, job: Job, ranks: Ranks, model: nn.Module | None = None) -> None:
-        """Pass `model` if `first_model` has already built it for this job."""
-        self.config, self.ranks, self.seed, self.model_name = job.config, ranks, job.seed, job.model.name
+        """Pass `model` if `build_seeded_model` has already built it for this job."""
+        self.config, self.ranks, self.seed = job.config, ranks, job.seed
         train = self.config.train
         set_tf32(train.amp)
         set_autotuning(train.cudnn_benchmark)
@@ -68,7 +68,7 @@ class Trainer:
         self.gpus = gpus_of(self.config.launch, ranks)
         self.threads = max(1, usable_cores() // self.config.launch.processes)  # for compiling
         seed_everything(self.seed, 0)  # a user's file may draw random numbers when it is loaded
-        self._job, self._files = job, UserFiles(job.model.name)
+        self.job, self._files = job, UserFiles(job.model.name)
         functions = self._load_functions()
         decoder = _decoder() if train.gpu_decode else None
         transform = functions.get("data.transform")
@@ -87,7 +87,7 @@ class Trainer:
                 if decoder is not None:
                     fuse_decoding_feed(cast("DecodingFeed", data.feed), first)
 
-        self.model = self._place_model(first_model(job, self.info, self._files) if model is None else model)
+        self.model = self._prepare_model(build_seeded_model(job, self.info, self._files) if model is None else model)
         optim, classes = self.config.optim, len(self.info.classes)
         weights = class_weights(optim, data.labels, classes)
         criterion = Criterion(optim.label_smoothing, weights, functions.get(_LOSS), ranks.device)
@@ -123,7 +123,7 @@ class Trainer:
         found = Search(self._with_functions) if self.config.functions else self.initial_state.found
         is_replayed = self.config.train.cuda_graph or self.config.train.fused_kernels
         self._copies = WarmUpCopies(found, self.initial_state.found if is_replayed else None, self._build_again)
-        earlier = WarmUpRecord.read(self._job.warm_up_record) if self.objective.fusion else None
+        earlier = WarmUpRecord.read(self.job.warm_up_record) if self.objective.fusion else None
         with self._copies.in_use(), self._on_capture_stream():
             self._examine_model(is_replayed, earlier)
         self.initial_state.restore()
@@ -149,7 +149,7 @@ class Trainer:
             tuning = without_autotuning()  # so that the pass reuses those picks
         with tuning:
             self.objective.detect_probabilities(self.one_batch(self.shapes[0].sizes[0]).images)
-        if is_replayed and (is_function(self.model_name) or _LOSS in self.config.functions):
+        if is_replayed and (is_function(self.job.model.name) or _LOSS in self.config.functions):
             with _suspecting(None if self.config.train.activations == "keep" else "train.activations"):
                 refuse_opaque_state(self)
 
@@ -244,15 +244,15 @@ class Trainer:
         return Mixer(data.mixup, data.cutmix, self.order.side, self.ranks.device)
 
     def _load_functions(self) -> dict[str, Callable[..., Any]]:
-        names = self.config.functions | self._job.functions
+        names = self.config.functions | self.job.functions
         return {key: self._files.load_for_batches(key, name, self.ranks.device) for key, name in names.items()}
 
     def _build_again(self) -> nn.Module:
         size = self.config.data.image_size or self.info.size
-        model = architecture(self._job.model, len(self.info.classes), size, self._files)
+        model = architecture(self.job.model, len(self.info.classes), size, self._files)
         return with_functions(model, self._load_functions())
 
-    def _place_model(self, model: nn.Module) -> nn.Module:
+    def _prepare_model(self, model: nn.Module) -> nn.Module:
         size = self.config.data.image_size or self.info.size
         model = model.to(self.ranks.device)
         if any(map(nn.parameter.is_lazy, model.parameters())):  # their sizes come from the first input

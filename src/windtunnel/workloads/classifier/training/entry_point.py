@@ -1,4 +1,4 @@
-"""The program that torchrun starts for each rank, with the job's folder and the type of its device as arguments.
+"""The script that torchrun runs for each rank. Its arguments are the job's folder, and `cuda` or `cpu`.
 
 It starts CUDA's driver in a thread, and meanwhile imports `worker`, which does the rank's work.
 """
