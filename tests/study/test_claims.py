@@ -1,3 +1,4 @@
+import json
 import math
 import random
 
@@ -265,3 +266,18 @@ def test_groups_are_judged_against_their_own_references(plan_for, tmp_path, caps
     assert [len(chart.rows) for chart in page.charts() if chart.name.startswith("verdicts")] == [4, 4]
     print_results(results)
     assert capsys.readouterr().out.count("reference") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.preloaded
+def test_the_answer_names_a_loss_of_accuracy_outside_the_first_group(plan_for, tmp_path):
+    plan = plan_for(study=GRID + "within: [data.fraction]\nreference: {variant: plain, train.batch_size: 256}")
+    worse = "mixed batch_size=64 fraction=0.5"
+    trials = [
+        make_trial(v, seed, 50 + seed / 10, 0.4 if v.name == worse else 0.9) for v in plan.variants for seed in range(3)
+    ]
+    write_results(tmp_path, plan, trials, [])
+    answer = describe(read_results(tmp_path)).answer
+    assert answer.endswith(f"Outside that group, accuracy is kept for 2 variants and lost by “{worse}”.")
+    short = json.loads((tmp_path / "metrics.json").read_text())["answer"]
+    assert short.endswith(f"; in other groups, accuracy lost by {worse}")

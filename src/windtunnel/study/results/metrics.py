@@ -66,6 +66,13 @@ def _metric_columns(plan: Plan, summary: Summary, shown: VariantSummary) -> dict
 
 def short_answer(plan: Plan, summary: Summary) -> str:
     """The report's answer, short enough for a table's cell."""
+    answer = _answer_of_first_group(plan, summary)
+    if summary.metric and (lost := verdicts_of_other_groups(plan, summary)["lost"]):
+        answer += f"; in other groups, {summary.metric.name} lost by {_few(lost)}"
+    return answer
+
+
+def _answer_of_first_group(plan: Plan, summary: Summary) -> str:
     if not peers(summary):
         return "the variants differ in their model or data" if rivals(summary) else "one variant, so no comparison"
     winner = front_runner(summary)
@@ -85,6 +92,15 @@ def short_answer(plan: Plan, summary: Summary) -> str:
     if summary.metric and (better := [variant.name for variant in improving_metric(summary)]):
         answer += f"; {summary.metric.name} improved by {_few(better)}"
     return f"{answer}; noisy" if noisy else answer
+
+
+def verdicts_of_other_groups(plan: Plan, summary: Summary) -> dict[str, list[str]]:
+    """The names of the variants outside the first group, by their verdict on the metric."""
+    names: dict[str, list[str]] = {"kept": [], "unresolved": [], "lost": []}
+    for variant in summary.variants:
+        if variant.against != summary.reference and (standing := metric_standing(plan, variant)) in names:
+            names[standing].append(variant.name)
+    return names
 
 
 def _few(names: list[str]) -> str:
