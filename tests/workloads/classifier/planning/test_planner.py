@@ -49,6 +49,11 @@ def test_without_a_gpu_auto_means_digits_and_says_so(plan_for):
     assert plan_for("data.name=cifar10").variants[0].config.data.name == "cifar10"
 
 
+def test_the_notice_on_auto_leaves_out_what_the_study_has_set(plan_for):
+    notice, *_ = plan_for(study="base: {data.name: digits}\nvariants: {only: {}}").notices
+    assert "tiny CNN" in notice and "digits" not in notice
+
+
 def test_several_gpus(plan_for):
     plan = plan_for("train.epochs=20", machine=FOUR)  # enough steps for auto to take all four
     shapes = {v.name: (v.config.launch.processes, v.config.effective_batch, v.config.optim.lr) for v in plan.variants}

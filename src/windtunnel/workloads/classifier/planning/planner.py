@@ -107,9 +107,10 @@ def with_data_facts(plan: Plan, project: Project) -> Plan:
 
 def _cpu_defaults_notice(plan: Plan) -> Iterator[str]:
     configs, chosen = [variant.config_as(Config) for variant in plan.variants], []
-    if plan.params.data.name == "auto" and all(config.data.name == "digits" for config in configs):
+    given = {key for variant in plan.variants for key in variant.changes}  # in params.yaml, with -S or by the study
+    if "data.name" not in given and all(config.data.name == "digits" for config in configs):
         chosen.append("scikit-learn's digits (not CIFAR)")
-    if plan.params.model.name == "auto" and all(config.model.name == "tiny" for config in configs):
+    if "model.name" not in given and all(config.model.name == "tiny" for config in configs):
         chosen.append("a tiny CNN (not ResNet-18)")
     if chosen and not plan.machine.gpus:
         yield f"No GPU was found, so auto means {' and '.join(chosen)}. Set data.name and model.name to choose."
