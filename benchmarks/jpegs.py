@@ -19,6 +19,7 @@ from timing import Work, at_least, need_gpu, plan_of, print_rates, take_turns, t
 
 from windtunnel.cli.console import plain_errors
 from windtunnel.config.resolved import Config
+from windtunnel.system.errors import BadInput
 from windtunnel.system.project import Project
 from windtunnel.workloads.classifier.data.catalog import prepare
 from windtunnel.workloads.classifier.data.loading.feeds import FixedFeed
@@ -59,7 +60,11 @@ def main() -> None:
         need_gpu()
     os.environ |= FOR_GPU_DECODING  # as the launcher does, before CUDA starts
     write_jpegs(options.folder, options.images)
-    sizes = [file.stat().st_size for file in (options.folder / "train").glob("*/*")]
+    if not (sizes := [file.stat().st_size for file in (options.folder / "train").glob("*/*")]):
+        raise BadInput(
+            f"{options.folder} has no files in class folders below `train`. "
+            "Name a folder that has, or one that does not exist yet, which is then filled."
+        )
     print(f"{len(sizes):,} training files of {np.mean(sizes) / 1e3:.0f} kB on average", flush=True)
 
     plan = plan_of([*SETTINGS, f"train.batch_size={BATCH}", f"data.path={options.folder}", *options.overrides])

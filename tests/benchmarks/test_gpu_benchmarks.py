@@ -21,5 +21,10 @@ def test_without_a_gpu_nothing_is_downloaded_or_written(tmp_path, command):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_an_empty_folder_of_jpegs_is_refused_with_the_remedy(tmp_path):
+    (tmp_path / "photos").mkdir()
+    assert "one that does not exist yet" in refusal(tmp_path, "jpegs photos --rounds 0")
+
+
 def test_one_run_is_refused_since_it_has_no_deviation(tmp_path):
     assert "--runs: must be at least 2" in refusal(tmp_path, "records sprint94 --runs 1")
