@@ -1,7 +1,9 @@
 # windtunnel run -S study=benchmarks/studies/kernels.yaml -S repeats=8 -S measure.profile=false -S measure.warm_up=false
 question: Do the fused kernels keep the accuracy of PyTorch's own layers?
 notes:
-  - The networks are small, so that many seeds take little time. Between them they run every kind of layer's kernel.
+  - >-
+    The networks are small, so that many seeds take little time. Between them they run every kind of layer's kernel,
+    except that for the sprint recipes' convolution with a max-pool.
   - The target is `kept` for each. The trials are too short for their times to mean much.
 base:
   data.name: cifar10
@@ -30,5 +32,12 @@ variants:
   # 7 x 7 depthwise convolutions, and LayerNorm over channels.
   convnext:
     model: {name: timm/convnext_tiny, args: {patch_size: 2, depths: [1, 1, 2, 1], dims: [64, 128, 256, 512]}}
+  # A convolution's bias that BatchNorm cancels.
+  vgg:
+    model.name: benchmarks/studies/networks.py:small_vgg
+  # nn.MultiheadAttention.
+  torchvision-vit:
+    model.name: benchmarks/studies/networks.py:small_vit
+    optim.lr: 0.001
 grid: {train.fused_kernels: [false, true]}
 within: [variant]
