@@ -147,7 +147,7 @@ def main() -> None:
     option("studies", nargs="*", help="names or files; all the published ones by default")
     option("--scale", choices=("brief", "full"), default="brief")
     option("--minutes", type=float, default=math.inf, help="start no round that is expected to end later than this")
-    option("--dry", action="store_true", help="only list the studies, with their claims and their seconds on an H100")
+    option("--dry", action="store_true", help="only list the studies, with their claims and their estimated seconds")
     option("--only", action="append", default=[], metavar="WORDS", help="train the variants named with all these words")
     option("--out", type=Path, default=Path("results/published"), help="for the results folders")
     option("--no-report", action="store_true", help="write neither the folders' reports nor the page")
