@@ -7,8 +7,9 @@
 `run` takes the studies with the fewest seconds per claim first, or those that you name in your order. It skips one
 whose results are kept for this GPU and PyTorch, and saves after every round. The same command carries on, also on
 another machine with the same GPU and a copy of --out. At brief scale it trains only what the claims need: three rounds,
-and up to five while a claim is unresolved. Without --folder, made-up JPEGs replace an ImageNet-style folder, and are
-kept as timing only. Neither `run` nor `keep` replaces kept results with a run that tests less.
+and up to five while a claim, or whether its advice pays, is unresolved. Without --folder, made-up JPEGs replace an
+ImageNet-style folder, and are kept as timing only. Neither `run` nor `keep` replaces kept results with a run that tests
+less.
 """
 
 import argparse

@@ -24,7 +24,7 @@ claims:
     against: pinned
     over: mean
     about: 1.4
-  - text: For VGG16-BN it takes 60% longer.
+  - text: Without pinned memory, training VGG16-BN takes 60% longer.
     published: 1.6x
     figure: train_seconds
     of: {variant: unpinned, model.name: vgg16_bn}

@@ -8,7 +8,7 @@ claims:
     of: &on {train.amp: fp16, train.accumulation: 2, train.pin_memory: true}
     against: &off {train.amp: off, train.accumulation: 1, train.pin_memory: false}
     about: 1.53
-  - text: They leave the accuracy as it is.
+  - text: The three switches leave the accuracy as it is.
     published: no change
     figure: accuracy
     of: *on

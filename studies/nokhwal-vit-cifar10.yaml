@@ -33,7 +33,7 @@ claims:
     of: &on {train.amp: fp16, train.accumulation: 15, train.pin_memory: true}
     against: &off {train.amp: off, train.accumulation: 1, train.pin_memory: false}
     about: 2.10
-  - text: They leave the accuracy as it is.
+  - text: The three switches leave the accuracy as it is.
     published: -0.1 points
     figure: accuracy
     of: *on

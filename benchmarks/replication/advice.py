@@ -36,6 +36,7 @@ class Source(NamedTuple):
 
 _LARGER, _FOUR = "raise the batch from 128 to 2,048", "use four GPUs"
 _SECOND, _64 = "add a second GPU under DataParallel", "use batch 64 instead of 100"
+_ALL_THREE = "The three switches make"
 _NOKHWAL = {"resnet50": "ResNet-50", "vit": "ViT", "efficientnet": "EfficientNet"}
 _WATKINS = {"watkins-resnet50-cifar10": "on CIFAR-10", "watkins-resnet50-folder": "on JPEG files"}
 _MODELS = {
@@ -52,9 +53,7 @@ SOURCES = (
         "Nokhwal et al.: mixed precision, accumulation and pinned memory",
         "The baseline is PyTorch's default precision, which has TF32 in convolutions but not in ViT's matrix products.",
         [
-            Advice(
-                f"nokhwal-{name}-cifar{classes}", "The three", "turn all three on", f"for {model} on CIFAR-{classes}"
-            )
+            Advice(f"nokhwal-{name}-cifar{classes}", _ALL_THREE, "turn all three on", f"for {model} on CIFAR-{classes}")
             for name, model in _NOKHWAL.items()
             for classes in (10, 100)
         ],
@@ -65,8 +64,8 @@ SOURCES = (
         "The verdicts are of Windtunnel's loader, which copies CIFAR at 32 px and enlarges it on the GPU. A loader "
         "that enlarges each image with PIL has more to do and to copy, so it may gain more from pinning and workers.",
         [
-            Advice("nicka-loader", "Without pinned", "pin memory", "on average over six models"),
-            Advice("nicka-loader", "For VGG16-BN", "pin memory", "for VGG16-BN"),
+            Advice("nicka-loader", "Without pinned memory, training takes", "pin memory", "on average over six models"),
+            Advice("nicka-loader", "Without pinned memory, training VGG16-BN", "pin memory", "for VGG16-BN"),
             Advice("nicka-loader", "More workers", "use eight workers instead of four", "for {}"),
             Advice(
                 "nicka-batch-size", "No other batch size trains", "train ResNet-18 at batch 128", "instead of {}", True
@@ -131,12 +130,22 @@ class Gain:
 
     @property
     def answer(self) -> Answer:
-        if self.bounds is None:
-            return "in one round"
-        low, high = self.bounds
-        if low > 1 + MARGIN:
-            return "pays"
-        return "does not pay" if high <= 1 + MARGIN else "unresolved"
+        return _answer(self.bounds)
+
+
+def _answer(bounds: tuple[float, float] | None) -> Answer:
+    if bounds is None:
+        return "in one round"
+    low, high = bounds
+    if low > 1 + MARGIN:
+        return "pays"
+    return "does not pay" if high <= 1 + MARGIN else "unresolved"
+
+
+def is_too_wide(study: str, claim: str, reading: Reading) -> bool:
+    """Whether the claim is read as advice, and this case's interval does not say whether that pays."""
+    own = [one for source in SOURCES for one in source.advice if one.study == study and claim.startswith(one.claim)]
+    return any(_answer(_together([reading], one.inverse)[1]) == "unresolved" for one in own)
 
 
 def verdict_for(advice: Advice, verdicts: Sequence[Verdict]) -> Verdict:

@@ -29,8 +29,8 @@ accuracy curve in the source's repository reaches about 97% and ends after 420 o
 switches on does. `tuned` takes 7,150."""
 ABOUT_CLAIMS = """[Study files](study-files.md#claims) says how a verdict is reached, and each file in
 [`studies/`](../studies) what was chosen where its source is silent. A brief run trains one epoch, and tests only
-ratios. A claim that is unresolved after three brief rounds gets up to two more, so the intervals are as wide as
-under [`repeats: auto`](statistics.md#automatic-repeats)."""
+ratios. It gets up to two more rounds if a claim, or whether its advice pays, is unresolved after three. So the
+intervals are as wide as under [`repeats: auto`](statistics.md#automatic-repeats)."""
 ABOUT_SIZES = """The words "earlier size" mark a run on fewer images than the study has now, in which the wait for
 the first batch weighs more."""
 MEASURING = """`python benchmarks/published.py page` writes this page from the data in [`docs/published/`](published),
@@ -57,11 +57,6 @@ _FULL_SCALE_ROWS = (
     ("nokhwal-vit-cifar10", _ON.format(15), "ViT, on", "97.0%", "2.0 h"),
     ("nokhwal-vit-cifar10", "tuned", "ViT, `tuned`", "97.1%", "4.2 h"),
 )
-# These claims lean on the one before them in their study's file. Editing them there would void their kept findings.
-STANDING_ALONE = {
-    "For VGG16-BN it takes 60% longer.": "Without pinned memory, training VGG16-BN takes 60% longer.",
-    "They leave the accuracy as it is.": "The three switches leave the accuracy as it is.",
-}
 _COUNTED = {
     "holds": ("holds", "hold"),
     "does not hold here": ("does not hold here", "do not hold here"),
@@ -180,7 +175,7 @@ def _claim_row(verdict: Verdict, tested: Tested) -> list[str]:
     run = [kept.scale, n.counted(tested.rounds, "round"), f"{images} images", *(mark for mark in marks if marks[mark])]
     return [
         f"`{verdict.study}`",
-        STANDING_ALONE.get(claim.text, claim.text),
+        claim.text,
         claim.published,
         claims.measured(finding),
         f"*{finding.outcome}*",

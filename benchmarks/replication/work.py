@@ -1,12 +1,14 @@
 """Decides what each round of a published study runs, and which of that is still to do.
 
-At brief scale a round runs only what the claims read, and claims that stay unresolved get further rounds.
+At brief scale a round runs only what the claims read. A claim gets further rounds while it is unresolved, or while
+its interval does not say whether its advice pays.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from replication.advice import is_too_wide
 from replication.catalog import gpus_for
 from windtunnel.study.claims.claim import SCORES, Claim
 from windtunnel.study.claims.findings import Finding
@@ -75,7 +77,7 @@ class Work:
         usual, claims = self.usual_rounds, self.claims
         rounds = [self._undone(number, claims, progress) for number in range(usual)]
         if self.may_add_rounds and not any(one.trials or one.profiles for one in rounds):
-            unresolved = _unresolved(claims, progress.findings)
+            unresolved = _unresolved(self.study.name, claims, progress.findings)
             rounds += [self._undone(number, unresolved, progress) for number in range(usual, MOST_ROUNDS) if unresolved]
         return [one for one in rounds if one.trials or one.profiles]
 
@@ -101,11 +103,15 @@ def _variants(claims: Iterable[Claim]) -> set[str]:
     return {name for claim in claims for name in claim.variants}
 
 
-def _unresolved(claims: Sequence[Claim], findings: Sequence[Finding]) -> list[Claim]:
-    """Return the claims that have no verdict, each with only its open cases."""
+def _unresolved(study: str, claims: Sequence[Claim], findings: Sequence[Finding]) -> list[Claim]:
+    """Return the claims that need further rounds, each with only its open cases."""
     texts, found = {claim.text: claim for claim in claims}, []
     for finding in findings:
-        if finding.outcome == "unresolved" and (claim := texts.get(finding.claim.text)):
-            open_cases = {cell for one in finding.readings if one.outcome == "unresolved" for cell in one.cells}
+        if (claim := texts.get(finding.claim.text)) is None:
+            continue
+        readings = [one for one in finding.readings if one.outcome != "not testable here"]
+        undecided = [one for one in readings if finding.outcome == one.outcome == "unresolved"]
+        too_wide = [one for one in readings if is_too_wide(study, claim.text, one)]
+        if open_cases := {cell for one in (*undecided, *too_wide) for cell in one.cells}:
             found.append(claim.model_copy(update={"cells": tuple(c for c in claim.cells if c in open_cases)}))
     return found

@@ -141,9 +141,9 @@ def test_a_study_is_measured_in_pieces_on_two_machines_without_a_repeated_launch
 @pytest.mark.parametrize(
     ("ratios", "rounds", "words"),
     [
-        ((1.2, 1.3, 1.15, 1.2, 1.2), 4, "*does not hold here* | brief, 4 rounds"),
+        ((3.0, 3.25, 2.9, 3.0, 3.0), 4, "*does not hold here* | brief, 4 rounds"),
         # Intervals that made no allowance for the repeated looks would decide this one after four rounds.
-        ((1.2, 1.4, 1.1, 1.2, 1.2), 5, "| brief, 5 rounds"),
+        ((3.0, 3.5, 2.75, 3.0, 3.0), 5, "| brief, 5 rounds"),
         ((1.0, 3.0, 1.0, 3.0, 1.0), 5, "The intervals are too wide"),
     ],
 )
@@ -151,6 +151,15 @@ def test_an_unresolved_claim_gets_up_to_five_rounds(bench, ratios, rounds, words
     bench.seconds = lambda variant, seed: 10 * ratios[seed] if variant == OFF else 10
     assert len(bench.run(RESNET)) == 2 * rounds
     assert words in bench.page
+
+
+@pytest.mark.parametrize(("ratios", "rounds"), [((1.0, 1.002, 0.998), 3), ((1.0, 1.01, 0.99, 1.0), 4)])
+def test_a_refuted_claim_gets_further_rounds_until_it_is_clear_whether_its_advice_pays(bench, ratios, rounds):
+    bench.seconds = lambda variant, seed: 10 * ratios[seed] if variant == OFF else 10
+    bench.run(RESNET, "-Srepeats=3")
+    assert "*does not hold here* | brief, 3 rounds" in bench.page
+    assert len(bench.run(RESNET)) == 2 * (rounds - 3)
+    assert "It **does not pay** to turn all three on for ResNet-50 on CIFAR-10 (1.00×)." in bench.page
 
 
 def test_a_round_longer_than_a_command_is_split_and_then_timed_together(bench):
@@ -282,14 +291,6 @@ def test_a_kept_rate_needs_as_many_batches_as_a_new_one(parts, tmp_path, images,
     assert ("2.60×" in page, "1.62×" in page, bool(charts)) == (tested,) * 3
     assert page.count("No gain has been measured yet.") == len(parts.page.advice.SOURCES) - tested
     assert "share of the synthetic ceiling 1.03×" in page  # profiles repeat their steps
-
-
-def test_no_claim_on_the_page_refers_to_a_row_that_may_be_missing(parts):
-    texts = {claim.text for study in parts.catalog.published().values() for claim in study.claims}
-    assert texts >= parts.page.STANDING_ALONE.keys()
-    page, _ = parts.page.page(ROOT / "docs")
-    assert "| Without pinned memory, training VGG16-BN takes 60% longer. |" in page
-    assert not any(text in page for text in parts.page.STANDING_ALONE)
 
 
 def test_a_setting_that_the_study_overrides_is_pointed_out(bench, said):
