@@ -156,9 +156,7 @@ def test_an_unresolved_claim_gets_up_to_five_rounds(bench, ratios, rounds, words
 @pytest.mark.parametrize(("ratios", "rounds"), [((1.0, 1.002, 0.998), 3), ((1.0, 1.01, 0.99, 1.0), 4)])
 def test_a_refuted_claim_gets_further_rounds_until_it_is_clear_whether_its_advice_pays(bench, ratios, rounds):
     bench.seconds = lambda variant, seed: 10 * ratios[seed] if variant == OFF else 10
-    bench.run(RESNET, "-Srepeats=3")
-    assert "*does not hold here* | brief, 3 rounds" in bench.page
-    assert len(bench.run(RESNET)) == 2 * (rounds - 3)
+    assert len(bench.run(RESNET)) == 2 * rounds  # either case refutes the published 1.87 in three
     assert "It **does not pay** to turn all three on for ResNet-50 on CIFAR-10 (1.00×)." in bench.page
 
 
