@@ -221,7 +221,10 @@ class StudyRun:
             log.info("Round %d of %s would take about %.0f s, which is not left.", part.number + 1, plan.study, seconds)
             return False
         log.info("Round %d of %s.", part.number + 1, plan.study)
-        variants = mirrored([plan.variant(name) for name in self._with_partners(part)], part.number)
+        # Each group's variants run together, so that a host that slows down meets both sides of a comparison.
+        names = self._with_partners(part)
+        groups = [[variant for variant in group.variants if variant.name in names] for group in plan.groups()]
+        variants = [variant for group in groups for variant in mirrored(group, part.number)]
         self._warm_up([variant for variant in variants if not self._stored(variant.name, seed)])
         for trial in run_round(self._runner, variants, part.seed, self._pairs, self._warm_up):
             self._trials[trial.variant, trial.seed] = trial
