@@ -4,12 +4,12 @@
     python benchmarks/published.py keep RESULTS...
     python benchmarks/published.py page
 
-`run` takes the studies with the fewest seconds per claim first, or those that you name in your order. It skips one
-whose results are kept for this GPU and PyTorch, and saves after every round. The same command carries on, also on
-another machine with the same GPU and a copy of --out. At brief scale it trains only what the claims need: three rounds,
-and up to five while a claim, or whether its advice pays, is unresolved. Without --folder, made-up JPEGs replace an
-ImageNet-style folder, and are kept as timing only. Neither `run` nor `keep` replaces kept results with a run that tests
-less.
+`run` takes the studies that you name, in your order, or else all that can test a claim, with the fewest seconds per
+claim first. It skips one whose results are kept for this GPU and PyTorch, and saves after every round. The same command
+carries on, also on another machine with the same GPU and a copy of --out. At brief scale it trains only what the claims
+need: three rounds, and up to five while a claim, or whether its advice pays, is unresolved. Without --folder, made-up
+JPEGs replace an ImageNet-style folder, and are kept as timing only. Neither `run` nor `keep` replaces kept results with
+a run that tests less.
 """
 
 import argparse
@@ -53,6 +53,7 @@ def run(options: argparse.Namespace) -> None:
     jobs = [_job(given, options, machine, project) for given in options.studies or published()]
     pending = [(job, job.remaining(kept.get(job.work.study.name))) for job in jobs]
     if not options.studies:
+        pending = [(job, rounds) for job, rounds in pending if job.work.claims]
         pending.sort(key=lambda pair: _seconds_per_claim(pair[0], pair[1], costs))
     for job, rounds in pending:
         print(_listing(job, rounds, costs), flush=True)
@@ -121,7 +122,7 @@ def _seconds(job: Job, rounds: Sequence[Round], costs: Costs) -> float | None:
 
 def _seconds_per_claim(job: Job, rounds: Sequence[Round], costs: Costs) -> float:
     seconds = _seconds(job, rounds, costs)
-    return seconds / len(job.work.claims) if job.work.claims and seconds is not None else math.inf
+    return seconds / len(job.work.claims) if seconds is not None else math.inf
 
 
 def _listing(job: Job, rounds: Sequence[Round], costs: Costs) -> str:
@@ -145,7 +146,7 @@ def main() -> None:
     for command in (running, keeping, writing):
         command.add_argument("--docs", type=Path, default=DOCS, help="where the data and the page go")
     option = running.add_argument
-    option("studies", nargs="*", help="names or files; all the published ones by default")
+    option("studies", nargs="*", help="names or files; by default, all that can test a claim")
     option("--scale", choices=("brief", "full"), default="brief")
     option("--minutes", type=float, default=math.inf, help="start no round that is expected to end later than this")
     option("--dry", action="store_true", help="only list the studies, with their claims and their estimated seconds")

@@ -16,7 +16,7 @@ from windtunnel.report.blocks import Forest, Mark, Panel, Tone
 from windtunnel.study.claims.findings import Reading
 
 MARGIN = 0.05  # the least gain that counts: the tolerance of the claim that more workers gain nothing
-Answer = Literal["pays", "does not pay", "unresolved", "in one round"]
+Answer = Literal["pays", "does not pay", "unresolved", "too few rounds"]
 
 
 class Advice(NamedTuple):
@@ -51,7 +51,8 @@ SOURCES = (
     Source(
         "Nokhwal",
         "Nokhwal et al.: mixed precision, accumulation and pinned memory",
-        "The baseline is PyTorch's default precision, which has TF32 in convolutions but not in ViT's matrix products.",
+        "The baseline is PyTorch's default precision, which has TF32 in convolutions but not in ViT's matrix products, "
+        "so ViT has the most to gain. The gains say nothing of accuracy, and accumulation takes fewer optimizer steps.",
         [
             Advice(f"nokhwal-{name}-cifar{classes}", _ALL_THREE, "turn all three on", f"for {model} on CIFAR-{classes}")
             for name, model in _NOKHWAL.items()
@@ -115,9 +116,9 @@ _OPENINGS: dict[Answer, str] = {
     "pays": "It **pays** to",
     "does not pay": "It **does not pay** to",
     "unresolved": "The intervals are too wide to say whether it pays to",
-    "in one round": "With only one round, there is no verdict on whether it pays to",
+    "too few rounds": "There are too few rounds yet to say whether it pays to",
 }
-_TONES: dict[Answer, Tone] = {"pays": "good", "does not pay": "bad", "unresolved": "open", "in one round": "open"}
+_TONES: dict[Answer, Tone] = {"pays": "good", "does not pay": "bad", "unresolved": "open", "too few rounds": "open"}
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class Gain:
 
 def _answer(bounds: tuple[float, float] | None) -> Answer:
     if bounds is None:
-        return "in one round"
+        return "too few rounds"
     low, high = bounds
     if low > 1 + MARGIN:
         return "pays"
@@ -163,7 +164,10 @@ def gains(source: Source, verdicts: Sequence[Verdict]) -> Iterator[Gain]:
                 level = reading.cells[0][0].rpartition("=")[2]
                 cases[advice.case.format(_MODELS.get(level, level))].append(reading)
         for case, own in cases.items():
-            yield Gain(advice.action, case, verdict.claim.published, *_together(own, advice.inverse))
+            estimate, bounds = _together(own, advice.inverse)
+            if _answer(bounds) == "unresolved" and any(reading.samples < 3 for reading in own):
+                bounds = None  # those of two rounds can be a thousand times apart
+            yield Gain(advice.action, case, verdict.claim.published, estimate, bounds)
 
 
 def _together(readings: Sequence[Reading], inverse: bool) -> tuple[float, tuple[float, float] | None]:

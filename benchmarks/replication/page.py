@@ -20,13 +20,21 @@ OPENING = """Windtunnel repeats five published experiments, to see which of thei
 
 A gain is a ratio of steady training, without set-up. Advice *pays* if the whole 95% interval of its gain lies above
 {least}, and *does not pay* if none of it does. A claim *holds* only if the source's own figure is borne out, so advice
-can pay while its claim does not hold."""
-FULL_SCALE = """The times are context, and no claim. Ours are from launch to exit, on {hardware}. The source's code is
-written for Google Colab, and we have not found which GPU it ran on. `tuned` is the recipe of "off" with Windtunnel's
-own switches, and stands beside the source's figures for "off"."""
-ABOUT_VIT = """Our ViT-B/16 starts from timm's `augreg2_in21k_ft_in1k` weights, which may not be the source's. The
-accuracy curve in the source's repository reaches about 97% and ends after 420 optimizer steps, as a run with the
-switches on does. `tuned` takes 7,150."""
+can pay while its claim does not hold, by gaining less than the source says, or more."""
+FULL_SCALE = """The times are context, and no claim. Ours are from launch to exit, on {hardware}. We found no GPU named
+by the source. Its notebooks for EfficientNet and ResNet-50 ask Google Colab for the "standard" class, which was usually
+a Tesla T4. `tuned` is the recipe of "off" with Windtunnel's own switches, and stands beside the source's figures for
+"off"."""
+ABOUT_VIT = """**`tuned` ViT scores over a point more than published, because it trains differently from the run that
+the source shows.** It takes 7,150 optimizer steps from timm's `augreg2_in21k_ft_in1k` weights. The only accuracy curve
+for ViT on CIFAR-10 in the source's repository ends after 420 steps, as a run with the switches on does, at about 97.1%
+and a loss of about 0.36. The repository's picture of "off" stops at step 339 of 6,430, with an estimate of the time.
+
+Trained like that curve, ViT ends at **97.52%** and a loss of 0.33. That is one trial of
+[`vit_few_steps.yaml`](../benchmarks/studies/vit_few_steps.yaml) on an H200, with 430 steps and 5,000 held-out images.
+It started from `google/vit-base-patch16-224-in21k`, with the tensors renamed for timm. We could not read the source's
+notebook, so those weights and the random crops are from the Hugging Face tutorial that its other settings match. The
+trial does not separate their effect from that of the steps."""
 ABOUT_CLAIMS = """[Study files](study-files.md#claims) says how a verdict is reached, and each file in
 [`studies/`](../studies) what was chosen where its source is silent. A brief run trains one epoch, and tests only
 ratios. It gets up to two more rounds if a claim, or whether its advice pays, is unresolved after three. So the
@@ -43,6 +51,7 @@ python benchmarks/published.py run --scale full   # as published, which takes da
 # The full-scale table: ResNet-50 with the switches off, on and tuned, and ViT tuned.
 python benchmarks/published.py run benchmarks/studies/nokhwal-resnet50-cifar10.yaml --scale full
 python benchmarks/published.py run nokhwal-vit-cifar10 --scale full --only tuned
+windtunnel run -S study=benchmarks/studies/vit_few_steps.yaml -S repeats=1   # ViT after 430 steps
 ```
 
 A run on another GPU or PyTorch measures a kept study again. It replaces the kept file unless it tests less, as a run on
@@ -152,7 +161,7 @@ def _full_scale(kept: Sequence[Kept]) -> Iterator[str]:
         yield _table(["on CIFAR-10", "rounds", "published accuracy", "ours", "published time", "ours"], rows)
         yield _wrapped(FULL_SCALE.format(hardware=_hardware(list(used.values()))))
     if "nokhwal-vit-cifar10" in used:
-        yield _wrapped(ABOUT_VIT)
+        yield from map(_wrapped, ABOUT_VIT.split("\n\n"))
 
 
 def _accuracy(rows: Sequence[Row]) -> str:

@@ -1,13 +1,11 @@
 """Matches each claim of the published studies with the kept finding that says most about it."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from replication.catalog import published, study
+from replication.catalog import published
 from replication.kept import Kept
-from windtunnel.study.claims.claim import TIMED_IN_TRIALS, Claim
-from windtunnel.study.claims.evidence import FEWEST_BATCHES
+from windtunnel.study.claims.claim import Claim
 from windtunnel.study.claims.findings import Finding
 
 
@@ -45,36 +43,10 @@ def verdicts(kept: Sequence[Kept]) -> list[Verdict]:
     ]
 
 
-def tested_by(kept: Kept) -> Iterator[Finding]:
-    """Yield the findings that count today: their claim is unedited, and their run had the batches that it needs."""
-    short = _too_short(kept)
-    for finding in kept.findings:
-        claim = finding.claim
-        if claim not in published()[kept.study].claims or finding.outcome == "not testable here":
-            continue
-        if claim.figure not in TIMED_IN_TRIALS or short.isdisjoint(claim.variants):
-            yield finding
-            continue
-        # As in a new run, a case with enough batches can still refute the claim.
-        readings = tuple(one for one in finding.readings if all(map(short.isdisjoint, one.cells)))
-        if any(reading.outcome == "does not hold here" for reading in readings):
-            yield finding.model_copy(update={"readings": readings})
-
-
-def _too_short(kept: Kept) -> set[str]:
-    """Name the variants of a shortened run that trained on fewer than FEWEST_BATCHES."""
-    if kept.scale == "full" and not kept.sliced:
-        return set()
-    entries = {entry.name: entry for scale in ("full", kept.scale) for entry in study(kept.study, scale).entries}
-    short = set()
-    for row in (row for row in kept.trials if row.variant in entries):
-        values = entries[row.variant].overrides
-        ranks = values["launch.processes"] * values["launch.nodes"] if values["train.batch_scope"] == "process" else 1
-        passes, images = values["train.accumulation"], row.train_samples or min(kept.train_samples)
-        steps = values["train.epochs"] * math.ceil(images / (values["train.batch_size"] * ranks * passes))
-        if steps * passes < FEWEST_BATCHES:
-            short.add(row.variant)
-    return short
+def tested_by(kept: Kept) -> list[Finding]:
+    """Return the findings that the run could test, and whose claims have not been edited since."""
+    claims = published()[kept.study].claims
+    return [one for one in kept.findings if one.claim in claims and one.outcome != "not testable here"]
 
 
 def _best(claim: Claim, runs: Sequence[Kept]) -> Tested | None:

@@ -129,7 +129,7 @@ def test_a_study_is_measured_in_pieces_on_two_machines_without_a_repeated_launch
     assert "6 trials in 3 rounds, about" in capsys.readouterr().out
     assert bench.run(RESNET, "--minutes", "0.75") == [(OFF, 0, None), (ON, 0, None)]
     assert f"Still to do: {RESNET}." in capsys.readouterr().out
-    assert "only one round, there is no verdict on whether it pays to turn all three on for ResNet-50" in bench.page
+    assert "too few rounds yet to say whether it pays to turn all three on for ResNet-50" in bench.page
     bench.replace_machine()
     assert [launch[:2] for launch in bench.run(RESNET)] == [(ON, 1), (OFF, 1), (ON, 2), (OFF, 2)]
     assert "It **pays** to turn all three on for ResNet-50 on CIFAR-10 (1.50×)." in bench.page
@@ -235,6 +235,7 @@ def test_a_run_of_another_size_is_labelled_and_measured_again(bench, parts):
     shutil.rmtree(bench.folder / "out")
     bench.replace_machine()
     assert len(bench.run(RESNET, "-Srepeats=1")) == 2
+    assert "12,800 images |" in bench.page
 
 
 @pytest.fixture(scope="module")
@@ -279,16 +280,25 @@ def test_a_wrong_choice_is_refused_before_anything_runs(bench, words, why):
         bench.run(*words)
 
 
-@pytest.mark.parametrize(("images", "tested"), [(19 * 256, False), (19 * 256 + 1, True)])
-def test_a_kept_rate_needs_as_many_batches_as_a_new_one(parts, tmp_path, images, tested):
-    file = parts.kept.kept_file(tmp_path, "watkins-resnet50-cifar10", "brief")
-    file.parent.mkdir()
-    text = (ROOT / "tests" / "benchmarks" / "short_run.json").read_text()
-    file.write_text(text.replace('"train_samples":[2940]', f'"train_samples":[{images}]'))
-    page, charts = parts.page.page(tmp_path)
-    assert ("2.60×" in page, "1.62×" in page, bool(charts)) == (tested,) * 3
-    assert page.count("No gain has been measured yet.") == len(parts.page.advice.SOURCES) - tested
-    assert "share of the synthetic ceiling 1.03×" in page  # profiles repeat their steps
+def test_two_rounds_that_decide_nothing_show_no_interval_in_the_findings(bench):
+    bench.seconds = lambda variant, seed: 10 + seed * (variant == OFF)
+    bench.run(RESNET, "-Srepeats=2")
+    assert "too few rounds yet to say whether it pays to turn all three on for ResNet-50 on CIFAR-10." in bench.page
+
+
+def test_the_variants_of_one_model_run_one_after_another_and_reverse_in_the_next_round(bench):
+    names = [name for name, _, _ in bench.run("nicka-loader", "-Srepeats=2")]
+    threes = [names[start : start + 3] for start in range(0, 36, 3)]
+    assert all(len({name.rpartition("=")[2] for name in three}) == 1 for three in threes)
+    assert threes[6:] == [three[::-1] for three in threes[:6]]
+
+
+def test_a_study_without_a_claim_to_test_runs_only_if_it_is_named(bench, capsys):
+    bench.run("--dry")
+    listed = capsys.readouterr().out
+    assert f"{RESNET}: 6 trials" in listed and "nicka-optimizer" not in listed
+    bench.run("nicka-optimizer", "--dry")
+    assert "nicka-optimizer: 12 trials" in capsys.readouterr().out
 
 
 def test_a_setting_that_the_study_overrides_is_pointed_out(bench, said):
@@ -341,15 +351,6 @@ def test_keep_refuses_a_run_that_stands_for_less(bench, parts, plan_for, tmp_pat
     with pytest.raises(BadInput, match=why):
         parts.keeping.keep(tmp_path / "new", tmp_path)
     assert file.read_bytes() == before
-
-
-def test_the_first_round_of_todays_size_replaces_an_older_record(bench, parts):
-    file = parts.kept.kept_file(bench.folder, "watkins-resnet50-cifar10", "brief")
-    file.parent.mkdir()
-    shutil.copy(ROOT / "tests" / "benchmarks" / "short_run.json", file)
-    bench.run("watkins-resnet50-cifar10", "-Srepeats=1")
-    (kept,) = parts.kept.read_kept(bench.folder)
-    assert kept.train_samples == (7680,)
 
 
 def test_a_further_round_may_take_back_a_refutation_by_some_cases(bench):
