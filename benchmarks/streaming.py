@@ -58,7 +58,7 @@ def peak_of(command: list[str], home: Path) -> int:
     top = psutil.Process(run.pid)
     while run.poll() is None:
         most = max(most, held(top))
-        time.sleep(0.1)
+        time.sleep(0.01)  # a small import is at its peak for less than a tenth of a second
     if run.returncode:
         sys.exit(f"{' '.join(command[:2])} ended with status {run.returncode}.")
     return most
