@@ -93,4 +93,4 @@ claims:
     at_most: 0.97
   - text: Time and calls fall least on a tenth of the data.
     published: least on the tenth
-    untestable: An epoch's figure is a step's times the steps, so this follows by arithmetic and is not measured.
+    untestable: Windtunnel multiplies one step's figure by the number of steps, so it does not measure this.

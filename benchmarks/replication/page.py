@@ -18,27 +18,30 @@ from windtunnel.system.files import write_atomically
 
 OPENING = """Windtunnel repeats five published experiments, to see which of their advice still pays. {tally}
 
-A gain is a ratio of steady training, without set-up. Advice *pays* if the whole 95% interval of its gain lies above
-{least}, and *does not pay* if none of it does. A claim *holds* only if the source's own figure is borne out, so advice
-can pay while its claim does not hold, by gaining less than the source says, or more."""
-FULL_SCALE = """The times are context, and no claim. Ours are from launch to exit, on {hardware}. We found no GPU named
-by the source. Its notebooks for EfficientNet and ResNet-50 ask Google Colab for the "standard" class, which was usually
-a Tesla T4. `tuned` is the recipe of "off" with Windtunnel's own switches, and stands beside the source's figures for
-"off"."""
-ABOUT_VIT = """**`tuned` ViT scores over a point more than published, because it trains differently from the run that
-the source shows.** It takes 7,150 optimizer steps from timm's `augreg2_in21k_ft_in1k` weights. The only accuracy curve
-for ViT on CIFAR-10 in the source's repository ends after 420 steps, as a run with the switches on does, at about 97.1%
-and a loss of about 0.36. The repository's picture of "off" stops at step 339 of 6,430, with an estimate of the time.
+A gain is a ratio of steady training speeds, without set-up. Advice *pays* if the whole 95% interval of its gain lies
+above {least}, and *does not pay* if the whole interval lies below that. A claim *holds* only if the source's own figure
+is borne out. So advice can pay while its claim does not hold, by gaining less than the source says, or more."""
+FULL_SCALE = """The times come from different GPUs, so they get no verdict. Ours are from launch to exit, on {hardware}.
+We found no GPU named in the source's repository. Its notebooks for EfficientNet and ResNet-50 ask Google Colab for the
+"standard" class, which was usually a Tesla T4. `tuned` is the recipe of "off" with Windtunnel's own switches, and
+stands beside the source's figures for "off"."""
+ABOUT_VIT = """**`tuned` ViT scores over a point more than published. The likely cause is that the published figure
+comes from a run with far fewer steps.** `tuned` takes 7,150 optimizer steps from timm's `augreg2_in21k_ft_in1k`
+weights. The source's repository has one accuracy curve for ViT on CIFAR-10. It ends at about 97.1%, with a held-out
+loss of about 0.36, after the 420 steps that accumulation leaves. Its picture of "off" shows only step 339 of 6,430. So
+we infer that both published accuracies come from that curve.
 
-Trained like that curve, ViT ends at **97.52%** and a loss of 0.33. That is one trial of
+Trained like that curve, ViT ends at **97.52%**, with a held-out loss of 0.33. That is one trial of
 [`vit_few_steps.yaml`](../benchmarks/studies/vit_few_steps.yaml) on an H200, with 430 steps and 5,000 held-out images.
-It started from `google/vit-base-patch16-224-in21k`, with the tensors renamed for timm. We could not read the source's
-notebook, so those weights and the random crops are from the Hugging Face tutorial that its other settings match. The
-trial does not separate their effect from that of the steps."""
+We could not read the source's notebook, but its known settings match Hugging Face's tutorial for ViT on CIFAR-10. So
+the trial also has that tutorial's random crops and its weights, `google/vit-base-patch16-224-in21k`, which we renamed
+for timm. It does not separate their effect from that of the steps. The study `nokhwal-vit-cifar10` has neither, so its
+claims about accuracy can fail for that reason."""
 ABOUT_CLAIMS = """[Study files](study-files.md#claims) says how a verdict is reached, and each file in
 [`studies/`](../studies) what was chosen where its source is silent. A brief run trains one epoch, and tests only
-ratios. It gets up to two more rounds if a claim, or whether its advice pays, is unresolved after three. So the
-intervals are as wide as under [`repeats: auto`](statistics.md#automatic-repeats)."""
+ratios. It gets up to two more rounds if a claim, or whether its advice pays, is unresolved after three. The intervals
+are [widened](statistics.md) for those further looks, for skewed noise and for the number of cases, which can make them
+several times as wide as Student's. A figure "in 3 cases" is the range of three estimates, and no interval."""
 ABOUT_SIZES = """The words "earlier size" mark a run on fewer images than the study has now, in which the wait for
 the first batch weighs more."""
 MEASURING = """`python benchmarks/published.py page` writes this page from the data in [`docs/published/`](published),
@@ -54,8 +57,8 @@ python benchmarks/published.py run nokhwal-vit-cifar10 --scale full --only tuned
 windtunnel run -S study=benchmarks/studies/vit_few_steps.yaml -S repeats=1   # ViT after 430 steps
 ```
 
-A run on another GPU or PyTorch measures a kept study again. It replaces the kept file unless it tests less, as a run on
-a slice of the data or a narrower one with `--only` does. Its results then stay in `results/published/`."""
+A run on another GPU or PyTorch measures a study again, and replaces its file in `docs/published/`. A run that tests
+less, such as one on a slice of the data or with `--only`, does not. Its results stay in `results/published/`."""
 _OFF, _ON = "amp=off accumulation=1 pin_memory=false", "amp=fp16 accumulation={} pin_memory=true"
 # The study, its variant, the row's name, and the source's accuracy and time.
 _FULL_SCALE_ROWS = (
@@ -97,7 +100,8 @@ def page(docs: Path) -> tuple[str, list[Forest]]:
         if gains:
             charts.append(advice.chart(source, gains))
             parts.append(f"![The gain from each piece of advice](published/{charts[-1].name}.png)")
-        parts.append(_wrapped(" ".join([source.scope, *_provenance(runs), f"Source: {own[0].source}."])))
+        scope = [source.scope, *_larger_batch(runs), *_provenance(runs)]
+        parts.append(_wrapped(" ".join([*scope, f"Source: {own[0].source}."])))
     parts += _full_scale(kept)
     if tested := [_claim_row(verdict, verdict.tested) for verdict in every if verdict.tested]:
         columns = ["study", "claim", "published", "ours", "verdict", "measured on"]
@@ -115,6 +119,18 @@ def _tally(own: Sequence[Verdict], whose: str) -> str:
     counts = Counter(verdict.outcome for verdict in own)
     parts = [f"{counts[key]} {words[counts[key] > 1]}" for key, words in _COUNTED.items() if counts[key]]
     return f"Of {whose} {len(own)} claims, {n.listed(parts)}."
+
+
+def _larger_batch(runs: Sequence[Kept]) -> Iterator[str]:
+    """Give the rate and the peak memory beside Iwano's claims, whose profiler figures are easily taken for those."""
+    rows = {row.variant: row for kept in runs if kept.study == "iwano-resnet152" for row in kept.trials}
+    small, large = (rows.get(f"fraction=1.0 batch_size={size} processes=1") for size in (128, 2048))
+    if small and large and small.images_per_second and large.images_per_second:
+        yield (
+            f"In one epoch of each, batch 2,048 trained {n.times(large.images_per_second / small.images_per_second)} "
+            f"the images a second of batch 128, and **its peak GPU memory was {n.size(large.peak_gpu_bytes)} against "
+            f"{n.size(small.peak_gpu_bytes)}**."
+        )
 
 
 def _provenance(runs: Sequence[Kept]) -> Iterator[str]:
@@ -154,11 +170,13 @@ def _full_scale(kept: Sequence[Kept]) -> Iterator[str]:
         trials = runs[study].trials if study in runs else ()
         if done := [row for row in trials if row.variant == variant and row.status == "ok"]:
             seconds = n.duration(mean(row.seconds for row in done))
-            rows.append([name, str(len(done)), accuracy, _accuracy(done), hours, seconds])
+            gpu = next((one.name for one in runs[study].machine.gpus), "none")
+            rows.append([name, str(len(done)), accuracy, _accuracy(done), hours, seconds, gpu])
             used[study] = runs[study]
     if rows:
         yield "## Nokhwal et al. at full scale"
-        yield _table(["on CIFAR-10", "rounds", "published accuracy", "ours", "published time", "ours"], rows)
+        columns = ["on CIFAR-10", "rounds", "published accuracy", "our accuracy", "published time", "our time"]
+        yield _table([*columns, "our GPU"], rows)
         yield _wrapped(FULL_SCALE.format(hardware=_hardware(list(used.values()))))
     if "nokhwal-vit-cifar10" in used:
         yield from map(_wrapped, ABOUT_VIT.split("\n\n"))

@@ -1,9 +1,10 @@
 """The table of the claims that no kept run could test, each with what it needs and the command that would settle it."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from replication.catalog import gpus_for, study
+from replication.catalog import gpus_for, reads_folder, study
 from replication.verdicts import Verdict
 from windtunnel.report import numbers as n
 from windtunnel.study.claims.claim import SCORES
@@ -17,16 +18,24 @@ def rows(verdicts: Sequence[Verdict]) -> Iterator[list[str]]:
     groups = defaultdict(list)
     for verdict in verdicts:
         if not verdict.tested:
-            groups[verdict.source.split()[0].rstrip(","), _need(verdict)].append(verdict)
-    for (author, need), own in groups.items():
-        yield [f"{author}: {_claims(own)}", need, _arguments(own)]
+            groups[verdict.source.split()[0].rstrip(","), _need(verdict), _options(verdict)].append(verdict)
+    for (author, need, options), own in groups.items():
+        studies = dict.fromkeys(verdict.study for verdict in own)
+        yield [
+            f"{author}: {_claims(own)}",
+            need,
+            n.UNKNOWN if options is None else f"`{' '.join([*studies, *options])}`",
+        ]
 
 
 def _need(verdict: Verdict) -> str:
     if verdict.claim.untestable:
         return verdict.claim.untestable
-    if (gpus := max(map(gpus_for, _entries(verdict)))) > 1:
-        return f"{gpus} GPUs."
+    largest = max(_entries(verdict), key=gpus_for)
+    if (nodes := largest.overrides["launch.nodes"]) > 1:
+        return f"{nodes} nodes of {gpus_for(largest) // nodes} GPUs."
+    if gpus_for(largest) > 1:
+        return f"{gpus_for(largest)} GPUs."
     return "The full scale, on one GPU." if verdict.claim.figure in SCORES else "One GPU. Not measured yet."
 
 
@@ -43,15 +52,22 @@ def _claims(verdicts: Sequence[Verdict]) -> str:
     return f'{len(verdicts)} claims, such as "{first}"'
 
 
-def _arguments(verdicts: Sequence[Verdict]) -> str:
-    words = list(dict.fromkeys(verdict.study for verdict in verdicts))
-    if reason := verdicts[0].claim.untestable:
-        return f"`{' '.join(words)}`" if "Run the study" in reason else n.UNKNOWN
-    if any(map(_needs_full_scale, verdicts)):
-        words.append("--scale full")
-    if (nodes := max(entry.overrides["launch.nodes"] for verdict in verdicts for entry in _entries(verdict))) > 1:
-        words.append(f"-S launch.nodes={nodes}")
-    return f"`{' '.join(words)}`"
+def _options(verdict: Verdict) -> tuple[str, ...] | None:
+    """Return what the command needs after the study's name, or None if no command settles the claim."""
+    folder = ["--folder PATH"] * reads_folder(study(verdict.study))
+    if reason := verdict.claim.untestable:
+        return (*folder, "--again --out FOLDER --docs FOLDER") if "Run the study" in reason else None
+    nodes = max(entry.overrides["launch.nodes"] for entry in _entries(verdict))
+    scale = ["--scale full", *_only(verdict.study)] * _needs_full_scale(verdict)
+    return (*folder, *scale, *[f"-S launch.nodes={nodes}"] * (nodes > 1))
+
+
+def _only(name: str) -> list[str]:
+    """The full scale trains every variant, so leave out a grid's levels that none of the study's claims reads."""
+    whole = study(name)
+    needed = [set(variant.split()) for claim in whole.claims for variant in claim.variants]
+    words = set.intersection(*needed) - set.intersection(*(set(entry.name.split()) for entry in whole.entries))
+    return [f"--only {shlex.quote(' '.join(sorted(words)))}"] if words else []
 
 
 def _needs_full_scale(verdict: Verdict) -> bool:

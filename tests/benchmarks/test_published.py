@@ -1,6 +1,7 @@
 """benchmarks/published.py: what it measures, and the page that it writes."""
 
 import logging
+import shlex
 import shutil
 import sys
 from importlib import import_module
@@ -30,7 +31,7 @@ OFF, ON = "amp=off accumulation=1 pin_memory=false", "amp=fp16 accumulation=2 pi
 def parts():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "benchmarks")
-        names = ("catalog", "keeping", "kept", "page", "work")
+        names = ("catalog", "keeping", "kept", "page", "untested", "verdicts", "work")
         modules = {name: import_module(f"replication.{name}") for name in names}
         return SimpleNamespace(script=import_module("published"), **modules)
 
@@ -299,6 +300,22 @@ def test_a_study_without_a_claim_to_test_runs_only_if_it_is_named(bench, capsys)
     assert f"{RESNET}: 6 trials" in listed and "nicka-optimizer" not in listed
     bench.run("nicka-optimizer", "--dry")
     assert "nicka-optimizer: 12 trials" in capsys.readouterr().out
+
+
+def test_each_command_for_an_untested_claim_trains_all_its_variants(bench, parts, monkeypatch, capsys):
+    monkeypatch.setattr(parts.script, "probe", lambda: make_machine(*[(9, 0)] * 8))
+    for verdict in parts.verdicts.verdicts([]):
+        if not verdict.claim.untestable:
+            ((_, _, command),) = parts.untested.rows([verdict])
+            bench.run(*shlex.split(command.strip("`")), "--dry")
+            assert f"  {verdict.claim.text}" in capsys.readouterr().out.splitlines(), command
+
+
+def test_iwanos_memory_figure_stands_beside_the_peak(parts):
+    (kept,) = (one for one in parts.kept.read_kept(ROOT / "docs") if one.study == "iwano-resnet152")
+    small, large = (row.peak_gpu_bytes / 2**30 for row in kept.trials if row.variant.startswith("fraction=1.0"))
+    page = " ".join(parts.page.page(ROOT / "docs")[0].split())
+    assert f"peak GPU memory was {large:.1f} GiB against {small:.2f} GiB" in page
 
 
 def test_a_setting_that_the_study_overrides_is_pointed_out(bench, said):
