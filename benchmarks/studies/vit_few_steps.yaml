@@ -1,6 +1,6 @@
 # ViT as in the one accuracy curve of Nokhwal et al.'s repository: 45,000 training images, and 15 batches of 70 to a step.
-# Their rate, weight decay and split are those of Hugging Face's tutorial for ViT on CIFAR-10. So the weights and the
-# crops are the tutorial's, and the rest is the default of transformers' Trainer, which they used.
+# Their rate, weight decay and split are those of a widely copied recipe for ViT on CIFAR-10. So the weights and the
+# crops are that recipe's, and the rest is the default of transformers' Trainer, which they used.
 question: What does ViT-B/16 score on CIFAR-10 after as few steps as in Nokhwal et al.'s curve?
 base:
   preset: switches_auto
