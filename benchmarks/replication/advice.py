@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
+from replication.catalog import USUAL_ROUNDS
 from replication.verdicts import Verdict
 from windtunnel.report import numbers as n
 from windtunnel.report.axis import logarithmic
@@ -166,7 +167,7 @@ def gains(source: Source, verdicts: Sequence[Verdict]) -> Iterator[Gain]:
                 cases[advice.case.format(_MODELS.get(level, level))].append(reading)
         for case, own in cases.items():
             estimate, bounds = _together(own, advice.inverse)
-            if _answer(bounds) == "unresolved" and any(reading.samples < 3 for reading in own):
+            if _answer(bounds) == "unresolved" and any(reading.samples < USUAL_ROUNDS for reading in own):
                 bounds = None  # those of two rounds can be a thousand times apart
             yield Gain(advice.action, case, verdict.claim.published, estimate, bounds)
 

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 CHECKOUT = Project(ROOT, ROOT)
 MADE_UP = "made-up-jpegs"  # the name of the folder that stands in for an ImageNet-style one
 CIFAR_IMAGES = 50_000
+USUAL_ROUNDS, MOST_ROUNDS = 3, 5
 
 
 @cache

@@ -54,12 +54,14 @@ def _claims(verdicts: Sequence[Verdict]) -> str:
 
 def _options(verdict: Verdict) -> tuple[str, ...] | None:
     """Return what the command needs after the study's name, or None if no command settles the claim."""
-    folder = ["--folder PATH"] * reads_folder(study(verdict.study))
+    options = ["--folder PATH"] if reads_folder(study(verdict.study)) else []
     if reason := verdict.claim.untestable:
-        return (*folder, "--again --out FOLDER --docs FOLDER") if "Run the study" in reason else None
-    nodes = max(entry.overrides["launch.nodes"] for entry in _entries(verdict))
-    scale = ["--scale full", *_only(verdict.study)] * _needs_full_scale(verdict)
-    return (*folder, *scale, *[f"-S launch.nodes={nodes}"] * (nodes > 1))
+        return (*options, "--again --out FOLDER --docs FOLDER") if "Run the study" in reason else None
+    if _needs_full_scale(verdict):
+        options += ["--scale full", *_only(verdict.study)]
+    if (nodes := max(entry.overrides["launch.nodes"] for entry in _entries(verdict))) > 1:
+        options.append(f"-S launch.nodes={nodes}")
+    return tuple(options)
 
 
 def _only(name: str) -> list[str]:

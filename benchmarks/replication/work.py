@@ -9,12 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from replication.advice import is_too_wide
-from replication.catalog import gpus_for
+from replication.catalog import MOST_ROUNDS, USUAL_ROUNDS, gpus_for
 from windtunnel.study.claims.claim import SCORES, Claim
 from windtunnel.study.claims.findings import Finding
 from windtunnel.study.planning.variants import Entry, Study
-
-USUAL_ROUNDS, MOST_ROUNDS = 3, 5
 
 
 @dataclass(frozen=True)
