@@ -10,9 +10,9 @@ First `auto` chooses each model's switches by measurement, as before a trial, wi
 set-up is what a user's first trial waits for: that measuring, and then a set-up with the caches that it has filled.
 -S train.compile=false skips the measuring. It is remembered in .windtunnel/benchmarks; delete that to repeat it.
 
-Then several models are set up at once, and all the others are stopped while one is timed. Its contenders take turns,
-and each ratio is taken within a round. Sharing the machine can mislead autotuning, and lengthens every set-up but not
-`auto`'s measuring. So take exact figures with --at-once 1.
+Then each model is set up and timed. Its contenders take turns, and each ratio is taken within a round. --at-once N
+saves time by setting up N models side by side, and stops the others while one is timed. That is less exact: sharing the
+machine can mislead autotuning, and lengthens every set-up but not `auto`'s measuring.
 
 With --out, repeating a command that was stopped measures only the models that the file lacks. A result in the file
 counts only for the same settings, contenders, options, training code and machine.
@@ -335,7 +335,7 @@ def main() -> None:
     parser.add_argument("--kernels", type=at_least(0), default=0, metavar="N", help="print the N longest GPU kernels")
     parser.add_argument("--rounds", type=at_least(1), default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="the length of a contender's turn")
-    parser.add_argument("--at-once", type=at_least(1), default=4, metavar="N", help="models set up side by side")
+    parser.add_argument("--at-once", type=at_least(1), default=1, metavar="N", help="models set up side by side")
     parser.add_argument("--out", type=Path, metavar="FILE", help="keeps each result, as a line of JSON")
     options = parser.parse_args()
     need_gpu()

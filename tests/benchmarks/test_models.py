@@ -38,7 +38,7 @@ def run(benchmark, made_up_gpu, planning_project, tmp_path, monkeypatch):
     return command
 
 
-@pytest.mark.parametrize("change", ["-Strain.amp=fp16", "--also=train.amp=fp16", "--tutorial", "--at-once=1", "GPU"])
+@pytest.mark.parametrize("change", ["-Strain.amp=fp16", "--also=train.amp=fp16", "--tutorial", "--at-once=4", "GPU"])
 def test_a_stored_result_counts_only_for_the_same_measurement(run, made_up_gpu, capsys, change):
     assert run(UNMEASURED)
     assert not run(UNMEASURED)
