@@ -39,5 +39,9 @@ claims:
     of: *on
     against: *off
     about: -0.001
-  - {text: Accuracy with the switches off., published: 97.1%, figure: accuracy, of: *off, about: 0.971}
-  - {text: Accuracy with the switches on., published: 97.0%, figure: accuracy, of: *on, about: 0.97}
+  - text: ViT's accuracy with the switches off.
+    published: 97.1%
+    untestable: &unknown_weights >-
+      The source's ViT weights and augmentation are not known, and those chosen here may move the accuracy by more than
+      the claim allows.
+  - {text: ViT's accuracy with the switches on., published: 97.0%, untestable: *unknown_weights}

@@ -20,5 +20,9 @@ claims:
     of: *on
     against: *off
     about: 0
-  - {text: Accuracy with the switches off., published: 84.3%, figure: accuracy, of: *off, about: 0.843}
-  - {text: Accuracy with the switches on., published: 84.3%, figure: accuracy, of: *on, about: 0.843}
+  - text: ViT's accuracy with the switches off.
+    published: 84.3%
+    untestable: &unknown_weights >-
+      The source's ViT weights and augmentation are not known, and those chosen here may move the accuracy by more than
+      the claim allows.
+  - {text: ViT's accuracy with the switches on., published: 84.3%, untestable: *unknown_weights}

@@ -35,8 +35,7 @@ Trained like that curve, ViT ends at **97.52%**, with a held-out loss of 0.33. T
 [`vit_few_steps.yaml`](../benchmarks/studies/vit_few_steps.yaml) on an H200, with 430 steps and 5,000 held-out images.
 We could not read the source's notebook, but its known settings match a widely copied recipe for `transformers`. So
 the trial also has that recipe's random crops and its weights, `google/vit-base-patch16-224-in21k`, which we renamed
-for timm. It does not separate their effect from that of the steps. The study `nokhwal-vit-cifar10` has neither, so its
-claims about accuracy can fail for that reason."""
+for timm. It does not separate their effect from that of the steps."""
 ABOUT_CLAIMS = """[Study files](study-files.md#claims) says how a verdict is reached, and each file in
 [`studies/`](../studies) what was chosen where its source is silent. A brief run trains one epoch, and tests only
 ratios. It gets up to two more rounds if a claim, or whether its advice pays, is unresolved after three. The intervals
