@@ -50,7 +50,7 @@ def set_up(name: str, config: Config, record: Path | None) -> Turns:
         from windtunnel.launch.ranks import Ranks
         from windtunnel.workloads.classifier.job import Job
         from windtunnel.workloads.classifier.training.preloading import preloading
-        from windtunnel.workloads.classifier.training.profiling import endless_steps
+        from windtunnel.workloads.classifier.training.sustained_steps import Steps
         from windtunnel.workloads.classifier.training.trainer import Trainer
 
         os.environ["LOCAL_RANK"] = "0"
@@ -60,7 +60,7 @@ def set_up(name: str, config: Config, record: Path | None) -> Turns:
             trainer = Trainer(job, Ranks(torch.device(config.launch.device, 0)), preloaded.model)
         trainer.warm_up()
         workers = 0 if config.train.data_on_device else config.train.num_workers
-        return Turns(partial(endless_steps, trainer, trainer.feed), workers)
+        return Turns(partial(Steps, trainer, trainer.feed), workers)
 
     from peers import StockCeiling, TutorialLoop
 

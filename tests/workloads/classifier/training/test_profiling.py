@@ -1,16 +1,14 @@
 import gzip
-import math
 
 import pytest
 import torch
-from builders import make_config
 
-from windtunnel.workloads.classifier.training import profiling, step_timing
+from windtunnel.workloads.classifier.training import profiling, step_timing, sustained_steps
 
 
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
-    monkeypatch.setattr(profiling, "MOST_TIMED_STEPS", 3)
+    monkeypatch.setattr(sustained_steps, "MOST_TIMED_STEPS", 3)
 
 
 def profiled(harness, folder, changes):
@@ -30,23 +28,13 @@ def test_the_top_operators_memory_grows_with_the_batch_and_stays_out_of_the_time
 
 
 @pytest.mark.slow
-def test_the_wait_for_workers_that_deliver_all_at_once_is_timed(harness, tmp_path, monkeypatch):
-    done = 0
-
-    def seconds_per_step(trainer, steps, count):
-        """Eight workers each take a second for a batch, and a step takes no time."""
-        nonlocal done
-        before, done = done, done + count
-        return (math.ceil(done / 8) - math.ceil(before / 8)) / count or 1e-6
-
-    trainer = harness.trainer({}, "tiny")
-    trainer.warm_up()
-    trainer.config = make_config({"train.num_workers": 8})
-    monkeypatch.setattr(profiling, "seconds_per_step", seconds_per_step)
-    monkeypatch.setattr(step_timing, "seconds_per_step", seconds_per_step)
-    assert profiling.profile_steps(trainer, tmp_path / "trace.json.gz").step_seconds == 1 / 8
-    done = 0
-    assert step_timing.time_steps(trainer, 1.0, 1.0, tmp_path / "trace.json.gz").step_seconds == 1 / 8
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_a_profile_and_autos_timing_read_a_real_loader_past_its_epochs_end(harness, tmp_path, accumulation):
+    changes = {"train.data_on_device": False, "train.num_workers": 2, "train.accumulation": accumulation}
+    step, trainer = profiled(harness, tmp_path, changes)
+    assert trainer.feed.most_ahead == 4
+    assert 0 < step.split.data_wait < step.step_seconds
+    assert step_timing.time_steps(trainer, 1.0, 1.0, tmp_path / "trace.json.gz").step_seconds > 0
 
 
 @pytest.mark.gpu

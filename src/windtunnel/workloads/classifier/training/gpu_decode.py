@@ -30,6 +30,7 @@ class DecodingFeed(HostFeed):
         assert make.reader is not None
         self.make, self.reader, self.files = make, make.reader, make.reader.files
         super().__init__(partial(pack, self.reader), make.device, workers, pin, transform)
+        self.most_ahead += _AHEAD
         self._stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
         self._thread, self._left, self._has_decoded = ThreadPoolExecutor(1), 0, False
         self._is_checked = False

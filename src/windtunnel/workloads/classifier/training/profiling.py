@@ -4,33 +4,25 @@ The profiler slows its process for good, so all timing is done before it starts.
 """
 
 import gzip
-import itertools
 import json
 import resource
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from windtunnel.config.outcome import StepProfile
 from windtunnel.measure.trace import TRACED, Trace, since_steps_began
-from windtunnel.workloads.classifier.data.loading.feeds import Feed, FixedFeed, HostFeed
+from windtunnel.workloads.classifier.data.loading.feeds import FixedFeed
+from windtunnel.workloads.classifier.training.sustained_steps import Steps, time_sustained
 from windtunnel.workloads.classifier.training.trainer import Trainer
 
-TIMED_SECONDS, MOST_TIMED_STEPS, MOST_TRACED_STEPS = 1.0, 300, 10
+TIMED_SECONDS, MOST_TRACED_STEPS = 1.0, 10
 
 
 def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
     """Time and trace a few steps after the warm-up. The first rank keeps its trace."""
     shape, ranks = trainer.shapes[0], trainer.ranks
-    real = endless_steps(trainer, trainer.feed)
-    guess = max(ranks.gather(seconds_per_step(trainer, real, 3)))
-    count = steps_to_time(trainer, TIMED_SECONDS / guess, fewest=3)
-    seconds_per_step(trainer, real, count // 4 + 1)  # uses up what the loader had fetched ahead
-    waited = waited_for(trainer.feed)
-    step_seconds = seconds_per_step(trainer, real, count)
-    waited = (waited_for(trainer.feed) - waited) / count
+    (step_seconds, waited), count = time_sustained(trainer, TIMED_SECONDS, fewest=3)
     peak_gpu = trainer.peak_gpu_bytes()
     peak_cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     ceiling_seconds = _ceiling(trainer, count)
@@ -55,43 +47,13 @@ def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
     )
 
 
-def endless_steps(trainer: Trainer, feed: Feed) -> Iterator[None]:
-    """Run one full step for each `next`, without end."""
-    usual = trainer.shapes[0]
-    for number in itertools.count(1):
-        if feed is trainer.feed:
-            feed.start(trainer.order.epoch(number))
-        for _ in range(trainer.shapes.count(usual)):
-            trainer.run_step(usual, feed)
-            yield
-
-
-def steps_to_time(trainer: Trainer, wanted: float, fewest: int) -> int:
-    """Round up to a multiple of the workers: if they can't keep up, only one step in that many waits for them."""
-    count = max(fewest, min(MOST_TIMED_STEPS, round(wanted)))
-    return count + -count % max(1, trainer.config.train.num_workers)
-
-
-def seconds_per_step(trainer: Trainer, steps: Iterator[None], count: int) -> float:
-    trainer.ranks.wait()
-    began = time.perf_counter()
-    for _ in range(count):
-        next(steps)
-    trainer.ranks.wait()
-    return (time.perf_counter() - began) / count
-
-
-def waited_for(feed: Feed) -> float:
-    return feed.waited if isinstance(feed, HostFeed) else 0.0
-
-
 def _ceiling(trainer: Trainer, count: int) -> float:
     """Time a step on a batch that is already on the device, which no faster loader could beat."""
     shape = trainer.shapes[0]
     trainer.feed.start(trainer.order.rehearsal(shape))
     fixed = FixedFeed([trainer.feed.next(size) for size in shape.sizes])
     trainer.prepare(shape, fixed)
-    return seconds_per_step(trainer, endless_steps(trainer, fixed), count)
+    return Steps(trainer, fixed).time(count).step_seconds
 
 
 def _activities(trainer: Trainer) -> list[ProfilerActivity]:
@@ -105,8 +67,8 @@ def _operator_bytes(trainer: Trainer) -> tuple[int | None, int | None]:
     """
     if trainer.graph is not None:  # a replay runs no operator
         return None, None
-    steps = endless_steps(trainer, trainer.feed)
-    seconds_per_step(trainer, steps, 1)
+    steps = Steps(trainer, trainer.feed)
+    steps.time(1)
     with profile(activities=_activities(trainer), profile_memory=True) as profiler:
         next(steps)
     operators = [row for row in profiler.key_averages() if not row.key.startswith("[")]  # not [memory], the rest
@@ -116,8 +78,8 @@ def _operator_bytes(trainer: Trainer) -> tuple[int | None, int | None]:
 
 
 def trace_steps(trainer: Trainer, count: int, path: Path) -> list[dict]:
-    steps = endless_steps(trainer, trainer.feed)
-    seconds_per_step(trainer, steps, 1)  # starting the epoch is no part of a step
+    steps = Steps(trainer, trainer.feed)
+    steps.time(1)  # starting the epoch is no part of a step
     with profile(activities=_activities(trainer)) as profiler:
         if trainer.ranks.backend:
             trainer.ranks.wait()  # or waiting for another rank's profiler to start would count as communication

@@ -8,13 +8,8 @@ from pathlib import Path
 from windtunnel.config.choice import StepTiming
 from windtunnel.measure.trace import Trace
 from windtunnel.workloads.classifier.data.loading.feeds import HostFeed
-from windtunnel.workloads.classifier.training.profiling import (
-    endless_steps,
-    seconds_per_step,
-    steps_to_time,
-    trace_steps,
-    waited_for,
-)
+from windtunnel.workloads.classifier.training.profiling import trace_steps
+from windtunnel.workloads.classifier.training.sustained_steps import time_sustained
 from windtunnel.workloads.classifier.training.switch_evidence import switch_evidence
 from windtunnel.workloads.classifier.training.trainer import Trainer
 
@@ -29,16 +24,8 @@ _KINDS = {
 
 
 def time_steps(trainer: Trainer, setup_seconds: float, warm_up_seconds: float, trace_path: Path) -> StepTiming:
-    steps, has_loader = endless_steps(trainer, trainer.feed), isinstance(trainer.feed, HostFeed)
-    seconds_per_step(trainer, steps, 1)  # starting the epoch is no part of a step
-    guess = max(trainer.ranks.gather(seconds_per_step(trainer, steps, 2)))
-    count = steps_to_time(trainer, (TIMED_SECONDS_WITH_LOADER if has_loader else TIMED_SECONDS) / guess, fewest=2)
-    if has_loader:
-        seconds_per_step(trainer, steps, count)  # uses up what the loader had fetched ahead
-    waited = waited_for(trainer.feed)
-    step_seconds = seconds_per_step(trainer, steps, count)
-    waited = (waited_for(trainer.feed) - waited) / count
-
+    seconds = TIMED_SECONDS_WITH_LOADER if isinstance(trainer.feed, HostFeed) else TIMED_SECONDS
+    (step_seconds, waited), _ = time_sustained(trainer, seconds, fewest=2)
     trace = Trace(trace_steps(trainer, TRACED_STEPS, trace_path), TRACED_STEPS, trainer.ranks.on_gpu)
     parts = step_parts(trace, step_seconds, waited, _own_kernels())
     train, seen = trainer.config.train, switch_evidence(trainer)

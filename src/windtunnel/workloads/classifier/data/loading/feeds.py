@@ -139,6 +139,7 @@ class HostFeed:
             pin_memory=self.pin,
             generator=torch.Generator(),  # or each epoch would draw from the model's random numbers
         )
+        self.most_ahead = workers * (self.loader.prefetch_factor or 0)  # batches that can be ready before their steps
 
     def start(self, passes: Passes) -> None:
         self._queue[:] = passes.split()

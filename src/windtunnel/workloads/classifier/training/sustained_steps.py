@@ -1,0 +1,89 @@
+"""Times a few training steps at the rate that a whole epoch would sustain, for profiles and for `auto`.
+
+A loader's workers make that hard in two ways. They fetch batches ahead, which hides that they are too slow until those
+are used up. And they deliver their batches at about the same time, so that only one step in that many waits for them.
+"""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from windtunnel.workloads.classifier.data.loading.feeds import Feed, HostFeed
+from windtunnel.workloads.classifier.training.trainer import Trainer
+
+MOST_TIMED_STEPS = 300
+_BATCHES_OF_A_SLOW_WORKER = 3  # that are timed at least
+
+
+class Timing(NamedTuple):
+    step_seconds: float
+    waited: float  # for the loader, in the mean step
+
+
+class Steps:
+    """Runs one full step for each `next`, in epochs without end."""
+
+    def __init__(self, trainer: Trainer, feed: Feed) -> None:
+        self._trainer, self._feed, self._shape = trainer, feed, trainer.shapes[0]
+        self.in_epoch, self.done = trainer.shapes.count(self._shape), 0
+
+    def __iter__(self) -> Iterator[None]:
+        return self
+
+    def __next__(self) -> None:
+        self._begin_step()
+        self._trainer.run_step(self._shape, self._feed)
+
+    @property
+    def waited(self) -> float:
+        """The seconds that the host has waited for its loader so far."""
+        return self._feed.waited if isinstance(self._feed, HostFeed) else 0.0
+
+    def discard(self, count: int) -> None:
+        """Take the batches of this many steps without training on them."""
+        for _ in range(count):
+            self._begin_step()
+            for size in self._shape.sizes:
+                self._feed.next(size)
+
+    def time(self, count: int) -> Timing:
+        ranks, waited = self._trainer.ranks, self.waited
+        ranks.wait()
+        began = time.perf_counter()
+        for _ in range(count):
+            next(self)
+        ranks.wait()
+        return Timing((time.perf_counter() - began) / count, (self.waited - waited) / count)
+
+    def _begin_step(self) -> None:
+        epochs, position = divmod(self.done, self.in_epoch)
+        if position == 0 and self._feed is self._trainer.feed:
+            self._feed.start(self._trainer.order.epoch(epochs + 1))
+        self.done += 1
+
+
+def time_sustained(trainer: Trainer, seconds: float, fewest: int) -> tuple[Timing, int]:
+    """Time at least about this many seconds of steps. Also return about how many steps take that long."""
+    feed, steps = trainer.feed, Steps(trainer, trainer.feed)
+    workers, ahead = (max(1, feed.loader.num_workers), feed.most_ahead) if isinstance(feed, HostFeed) else (1, 0)
+    steps.time(1)  # starting the epoch is no part of a step
+    guess = max(trainer.ranks.gather(steps.time(max(2, workers)).step_seconds))
+    count = max(fewest, min(MOST_TIMED_STEPS, round(seconds / guess)))
+    if not ahead:
+        return steps.time(count), count
+
+    # Training would not use up the batches that were fetched ahead, as workers that nearly keep up replace them.
+    waited = steps.waited
+    steps.discard(math.ceil(ahead / len(trainer.shapes[0].sizes)))
+    after = steps.time(workers)
+    # By now the host has waited at least as long as a worker takes for a batch, so workers that are slow have shown.
+    working, timed = workers * (after.step_seconds - after.waited), count
+    if any(trainer.ranks.gather(steps.waited - waited > working / 2)):
+        steps.time(workers)
+        timed = max(count, _BATCHES_OF_A_SLOW_WORKER * workers)
+    if steps.done + (rounded := timed + -timed % workers) <= steps.in_epoch:
+        return steps.time(rounded), count
+    # In an epoch this short, the wait for the first batch is a large part of the training.
+    steps.discard(-steps.done % steps.in_epoch)
+    return steps.time(timed + -timed % steps.in_epoch), count
