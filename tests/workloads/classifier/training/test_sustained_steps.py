@@ -61,7 +61,7 @@ def trainer_with(monkeypatch):
 
 
 def test_batches_that_were_fetched_during_a_slow_start_do_not_hide_slow_workers(trainer_with):
-    """ResNet-50 in fp16 at batch 256 on JPEG files. The first batches are slow, as pinned memory is being allocated."""
+    """ResNet-50 in fp16 at batch 256 on JPEG files. The host stalls on the first batches."""
     trainer = trainer_with(8, 1.4, 0.086, steps=100, first_delays=[0.25] * 8)
     timed, _ = sustained_steps.time_sustained(trainer, 1.0, fewest=3)
     assert timed.step_seconds == pytest.approx(1.4 / 8)
@@ -79,7 +79,7 @@ def test_a_long_epochs_step_takes_as_long_as_the_slower_of_the_workers_and_the_d
     draw = random.Random(seed)
     workers, passes, compute = draw.randint(1, 15), draw.randint(1, 3), 10 ** draw.uniform(-3, 0)
     loading = compute * 2 ** draw.uniform(-2, 3)
-    delays = [draw.uniform(0, 2 * loading) for _ in range(draw.randint(0, 2 * workers))]  # of a slow start
+    delays = [draw.uniform(0, 2 * loading) for _ in range(draw.randint(0, 4 * workers))]
     trainer = trainer_with(workers, workers * loading, compute, 2000, passes, delays)
     timed, _ = sustained_steps.time_sustained(trainer, 1.0, fewest=3)
     assert timed.step_seconds == pytest.approx(passes * max(loading, compute), rel=0.01)

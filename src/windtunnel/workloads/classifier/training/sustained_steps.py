@@ -74,12 +74,13 @@ def time_sustained(trainer: Trainer, seconds: float, fewest: int) -> tuple[Timin
         return steps.time(count), count
 
     # Training would not use up the batches that were fetched ahead, as workers that nearly keep up replace them.
-    waited = steps.waited
-    steps.discard(math.ceil(ahead / len(trainer.shapes[0].sizes)))
+    waited, steps_ahead = steps.waited, math.ceil(ahead / len(trainer.shapes[0].sizes))
+    steps.discard(steps_ahead)
     after = steps.time(workers)
     # By now the host has waited at least as long as a worker takes for a batch, so workers that are slow have shown.
     working, timed = workers * (after.step_seconds - after.waited), count
     if any(trainer.ranks.gather(steps.waited - waited > working / 2)):
+        steps.discard(steps_ahead)  # if the host stalled the first time, the workers got ahead again
         steps.time(workers)
         timed = max(count, _BATCHES_OF_A_SLOW_WORKER * workers)
     if steps.done + (rounded := timed + -timed % workers) <= steps.in_epoch:
