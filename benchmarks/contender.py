@@ -50,7 +50,7 @@ def set_up(name: str, config: Config, record: Path | None) -> Turns:
         from windtunnel.launch.ranks import Ranks
         from windtunnel.workloads.classifier.job import Job
         from windtunnel.workloads.classifier.training.preloading import preloading
-        from windtunnel.workloads.classifier.training.sustained_steps import Steps
+        from windtunnel.workloads.classifier.training.steady_step_time import Steps
         from windtunnel.workloads.classifier.training.trainer import Trainer
 
         os.environ["LOCAL_RANK"] = "0"

@@ -3,12 +3,12 @@ import gzip
 import pytest
 import torch
 
-from windtunnel.workloads.classifier.training import profiling, step_timing, sustained_steps
+from windtunnel.workloads.classifier.training import profiling, steady_step_time, step_timing
 
 
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
-    monkeypatch.setattr(sustained_steps, "MOST_TIMED_STEPS", 3)
+    monkeypatch.setattr(steady_step_time, "MOST_TIMED_STEPS", 3)
 
 
 def profiled(harness, folder, changes):

@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from windtunnel.config.outcome import StepProfile
 from windtunnel.measure.trace import TRACED, Trace, since_steps_began
 from windtunnel.workloads.classifier.data.loading.feeds import FixedFeed
-from windtunnel.workloads.classifier.training.sustained_steps import Steps, time_sustained
+from windtunnel.workloads.classifier.training.steady_step_time import Steps, time_steady_steps
 from windtunnel.workloads.classifier.training.trainer import Trainer
 
 TIMED_SECONDS, MOST_TRACED_STEPS = 1.0, 10
@@ -22,7 +22,7 @@ TIMED_SECONDS, MOST_TRACED_STEPS = 1.0, 10
 def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
     """Time and trace a few steps after the warm-up. The first rank keeps its trace."""
     shape, ranks = trainer.shapes[0], trainer.ranks
-    (step_seconds, waited), count = time_sustained(trainer, TIMED_SECONDS, fewest=3)
+    (step_seconds, waited), count = time_steady_steps(trainer, TIMED_SECONDS, fewest=3)
     peak_gpu = trainer.peak_gpu_bytes()
     peak_cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     ceiling_seconds = _ceiling(trainer, count)

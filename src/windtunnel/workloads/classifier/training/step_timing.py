@@ -9,7 +9,7 @@ from windtunnel.config.choice import StepTiming
 from windtunnel.measure.trace import Trace
 from windtunnel.workloads.classifier.data.loading.feeds import HostFeed
 from windtunnel.workloads.classifier.training.profiling import trace_steps
-from windtunnel.workloads.classifier.training.sustained_steps import time_sustained
+from windtunnel.workloads.classifier.training.steady_step_time import time_steady_steps
 from windtunnel.workloads.classifier.training.switch_evidence import switch_evidence
 from windtunnel.workloads.classifier.training.trainer import Trainer
 
@@ -25,7 +25,7 @@ _KINDS = {
 
 def time_steps(trainer: Trainer, setup_seconds: float, warm_up_seconds: float, trace_path: Path) -> StepTiming:
     seconds = TIMED_SECONDS_WITH_LOADER if isinstance(trainer.feed, HostFeed) else TIMED_SECONDS
-    (step_seconds, waited), _ = time_sustained(trainer, seconds, fewest=2)
+    (step_seconds, waited), _ = time_steady_steps(trainer, seconds, fewest=2)
     trace = Trace(trace_steps(trainer, TRACED_STEPS, trace_path), TRACED_STEPS, trainer.ranks.on_gpu)
     parts = step_parts(trace, step_seconds, waited, _own_kernels())
     train, seen = trainer.config.train, switch_evidence(trainer)

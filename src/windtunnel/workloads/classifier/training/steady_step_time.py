@@ -1,4 +1,4 @@
-"""Times a few training steps at the rate that a whole epoch would sustain, for profiles and for `auto`.
+"""Measures how long a training step takes in steady state, including its wait for the DataLoader.
 
 A loader's workers make that hard in two ways. They fetch batches ahead, which hides that they are too slow until those
 are used up. And they deliver their batches at about the same time, so that only one step in that many waits for them.
@@ -63,8 +63,8 @@ class Steps:
         self.done += 1
 
 
-def time_sustained(trainer: Trainer, seconds: float, fewest: int) -> tuple[Timing, int]:
-    """Time at least about this many seconds of steps. Also return about how many steps take that long."""
+def time_steady_steps(trainer: Trainer, seconds: float, fewest: int) -> tuple[Timing, int]:
+    """Time about `seconds` of steps, or more if the loader needs it. Also return how many steps fit in `seconds`."""
     feed, steps = trainer.feed, Steps(trainer, trainer.feed)
     workers, ahead = (max(1, feed.loader.num_workers), feed.most_ahead) if isinstance(feed, HostFeed) else (1, 0)
     steps.time(1)  # starting the epoch is no part of a step

@@ -7,7 +7,7 @@ import pytest
 
 from windtunnel.workloads.classifier.data.loading.feeds import HostFeed
 from windtunnel.workloads.classifier.data.loading.order import StepShape
-from windtunnel.workloads.classifier.training import sustained_steps
+from windtunnel.workloads.classifier.training import steady_step_time
 
 
 class Loader(HostFeed):
@@ -48,7 +48,7 @@ def trainer_with(monkeypatch):
                 feed.next(size)
                 feed.now += compute_seconds
 
-        monkeypatch.setattr(sustained_steps, "time", SimpleNamespace(perf_counter=lambda: feed.now))
+        monkeypatch.setattr(steady_step_time, "time", SimpleNamespace(perf_counter=lambda: feed.now))
         return SimpleNamespace(
             feed=feed,
             run_step=run_step,
@@ -63,14 +63,14 @@ def trainer_with(monkeypatch):
 def test_batches_that_were_fetched_during_a_slow_start_do_not_hide_slow_workers(trainer_with):
     """ResNet-50 in fp16 at batch 256 on JPEG files. The host stalls on the first batches."""
     trainer = trainer_with(8, 1.4, 0.086, steps=100, first_delays=[0.25] * 8)
-    timed, _ = sustained_steps.time_sustained(trainer, 1.0, fewest=3)
+    timed, _ = steady_step_time.time_steady_steps(trainer, 1.0, fewest=3)
     assert timed.step_seconds == pytest.approx(1.4 / 8)
     assert timed.waited == pytest.approx(1.4 / 8 - 0.086)
 
 
 def test_slow_steps_just_before_the_timed_ones_do_not_shorten_the_wait(trainer_with):
     delays = [0.0] * 25 + [0.06] * 8  # the batches after the discarded ones
-    timed, _ = sustained_steps.time_sustained(trainer_with(8, 1.4, 0.086, 100, first_delays=delays), 1.0, fewest=3)
+    timed, _ = steady_step_time.time_steady_steps(trainer_with(8, 1.4, 0.086, 100, first_delays=delays), 1.0, fewest=3)
     assert timed.step_seconds == pytest.approx(1.4 / 8)
 
 
@@ -81,7 +81,7 @@ def test_a_long_epochs_step_takes_as_long_as_the_slower_of_the_workers_and_the_d
     loading = compute * 2 ** draw.uniform(-2, 3)
     delays = [draw.uniform(0, 2 * loading) for _ in range(draw.randint(0, 4 * workers))]
     trainer = trainer_with(workers, workers * loading, compute, 2000, passes, delays)
-    timed, _ = sustained_steps.time_sustained(trainer, 1.0, fewest=3)
+    timed, _ = steady_step_time.time_steady_steps(trainer, 1.0, fewest=3)
     assert timed.step_seconds == pytest.approx(passes * max(loading, compute), rel=0.01)
     assert timed.waited == pytest.approx(timed.step_seconds - passes * compute, abs=1e-9)
 
@@ -90,5 +90,5 @@ def test_a_long_epochs_step_takes_as_long_as_the_slower_of_the_workers_and_the_d
 @pytest.mark.parametrize("compute", [0.086, 0.24])
 def test_a_short_epochs_step_has_its_share_of_the_wait_for_the_first_batch(trainer_with, steps, compute):
     trainer = trainer_with(8, 1.4, compute, steps)
-    epoch = sustained_steps.Steps(trainer, trainer.feed).time(steps).step_seconds
-    assert sustained_steps.time_sustained(trainer, 1.0, fewest=3)[0].step_seconds == pytest.approx(epoch)
+    epoch = steady_step_time.Steps(trainer, trainer.feed).time(steps).step_seconds
+    assert steady_step_time.time_steady_steps(trainer, 1.0, fewest=3)[0].step_seconds == pytest.approx(epoch)
