@@ -77,9 +77,7 @@ SOURCES = (
     Source(
         "Watkins",
         "Watkins: FP16, large batches and input threads",
-        "The model is ResNet-50 at 224 px on one GPU. The baseline is strict float32, and the source used TensorFlow. "
-        "On JPEG files, eight workers can't decode as fast as FP16 trains, so the CPU sets those gains. The rates "
-        "include the wait for an epoch's first batch, which lowers float32's most, so a long run gains less from FP16.",
+        "The model is ResNet-50 at 224 px on one GPU. The baseline is strict float32, and the source used TensorFlow.",
         [
             *(
                 Advice(study, "FP16 trains 1.5 to 2 times as fast,", "train in FP16", case)
