@@ -89,17 +89,33 @@ def test_the_largest_overhead_is_the_bottleneck(step, waited, bottleneck, advice
     assert (found.bottleneck, found.try_next) == (bottleneck, advice)
 
 
+@pytest.mark.parametrize(("loader", "bottleneck"), [(None, "launch"), (4, "launch"), (15, "launch"), (19, "data")])
+def test_workers_that_need_the_whole_step_are_the_bottleneck_despite_larger_launch_gaps(loader, bottleneck):
+    found = diagnosis(ONE_STEP, 0.020, 0.004, loader and loader / 1000)
+    assert found.bottleneck == bottleneck
+    if bottleneck == "data":
+        assert found.try_next == "train.data_on_device=true"
+        assert found.explanation.startswith("20% of a step is spent waiting for the loader. Loading alone takes 95%")
+
+
+@pytest.mark.parametrize(("step", "bottleneck"), [(4.1, "compute"), (4.8, "data")])
+def test_such_workers_are_not_the_bottleneck_if_the_computation_takes_as_long(step, bottleneck):
+    kernel = [event("kernel", "gemm", 0, 4)]
+    assert diagnosis(kernel, step / 1000, 0.001, step / 1000).bottleneck == bottleneck
+
+
 def test_small_overheads_leave_compute_as_the_bottleneck():
     found = diagnosis(ONE_STEP[:-2], 0.0055, 0)
     assert (found.bottleneck, found.try_next, found.ceiling_share) == ("compute", "train.amp=fp16", 0.5)
     assert found.peak_share == pytest.approx(3.3e9 * 15_000 / 495e12)
 
 
-def diagnosis(events, seconds, waited):
+def diagnosis(events, seconds, waited, loader_seconds=None):
     unused = dict.fromkeys(("cuda_seconds", "kernel_calls", "peak_cpu_bytes", "peak_gpu_bytes"))
     rates = {"images_per_second": 15_000, "ceiling_images_per_second": 30_000}
     split = Trace(events, 1, on_gpu=True).split(seconds, waited)
     step = StepProfile(steps=1, cpu_seconds=1, step_seconds=seconds, split=split, top_kernels=(), **unused, **rates)
+    step = step.model_copy(update={"loader_seconds": loader_seconds})
     variant = make_variant("tutorial")
     return diagnose(step, variant.config, variant, make_machine((9, 0)))
 

@@ -101,3 +101,4 @@ class StepProfile(Frozen):
     # The most memory that one kind of operator allocated in a step. This is traffic: the peaks are above.
     operator_cpu_bytes: int | None = None
     operator_gpu_bytes: int | None = None
+    loader_seconds: float | None = None  # what a step's batches take to load without training, if that was timed

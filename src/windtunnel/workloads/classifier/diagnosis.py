@@ -9,6 +9,7 @@ from windtunnel.config.outcome import StepProfile, StepSplit
 from windtunnel.config.resolved import Config
 from windtunnel.config.switch_row import Situation
 from windtunnel.config.switches import HALF_DTYPES, HAS_JPEG_DECODERS, SWITCHES, best_amp, best_workers
+from windtunnel.measure.loader_limit import why_loader_limits
 from windtunnel.measure.peaks import peak_flops
 from windtunnel.study.planning.plan import Variant
 from windtunnel.study.store.records import Bottleneck, Diagnosis
@@ -37,7 +38,10 @@ def diagnose(step: StepProfile, config: Config, variant: Variant, machine: Machi
     explanation, try_next = NO_KERNELS, None
     if step.split is not None:
         bottleneck, seconds = _bottleneck(step.split, step.step_seconds)
-        explanation = f"{seconds / step.step_seconds:.0%} of a step is spent {_spent(bottleneck, config)}."
+        why, limit = "", why_loader_limits(step.loader_seconds, step.split.compute, step.step_seconds)
+        if limit and bottleneck != "data":
+            bottleneck, seconds, why = "data", step.split.data_wait, f" {limit}"
+        explanation = f"{seconds / step.step_seconds:.0%} of a step is spent {_spent(bottleneck, config)}.{why}"
         try_next = _try_next(bottleneck, config, variant, machine)
     flops = variant.flops_per_image * step.images_per_second if variant.flops_per_image else None
     peak = peak_flops(machine.gpus[0].name, config.train.amp) if machine.gpus else None

@@ -92,3 +92,26 @@ def test_a_short_epochs_step_has_its_share_of_the_wait_for_the_first_batch(train
     trainer = trainer_with(8, 1.4, compute, steps)
     epoch = steady_step_time.Steps(trainer, trainer.feed).time(steps).step_seconds
     assert steady_step_time.time_steady_steps(trainer, 1.0, fewest=3)[0].step_seconds == pytest.approx(epoch)
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_the_loader_alone_takes_its_workers_time_however_much_of_that_the_steps_hide(trainer_with, seed):
+    draw = random.Random(seed)
+    workers, passes, compute = draw.randint(1, 15), draw.randint(1, 3), 10 ** draw.uniform(-3, 0)
+    loading = compute * draw.uniform(1.1, 3)
+    trainer = trainer_with(workers, workers * loading, compute, 2000, passes)
+    timed, count = steady_step_time.time_steady_steps(trainer, 1.0, fewest=3)
+    assert steady_step_time.time_loader_alone(trainer, timed, count) == pytest.approx(passes * loading, rel=0.01)
+
+
+@pytest.mark.parametrize("steps", [1, 5, 8, 17, 20, 33])
+def test_the_loader_alone_takes_no_longer_than_training_does_in_a_short_epoch(trainer_with, steps):
+    trainer = trainer_with(8, 1.4, 0.086, steps)
+    timed, count = steady_step_time.time_steady_steps(trainer, 1.0, fewest=3)
+    alone = steady_step_time.time_loader_alone(trainer, timed, count)
+    assert timed.waited - 1e-9 <= alone <= timed.step_seconds
+
+
+def test_workers_that_keep_up_are_not_timed_alone(trainer_with):
+    trainer = trainer_with(8, 0.4, 0.086, 2000)
+    assert steady_step_time.time_loader_alone(trainer, *steady_step_time.time_steady_steps(trainer, 1.0, 3)) is None

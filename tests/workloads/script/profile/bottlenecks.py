@@ -31,10 +31,16 @@ def update(optimizer, loss):
     optimizer.step()
 
 
-def starved_loader():
+def starved_loader(host_seconds=0.0):
     model, optimizer = small_model(2)
     for inputs, labels in DataLoader(SlowSamples(), batch_size=32, num_workers=2):
         update(optimizer, cross_entropy(model(inputs.cuda()), labels.cuda()))
+        time.sleep(host_seconds)
+
+
+def starved_loader_and_slow_host():
+    """A batch comes every 17 ms or so, and the launch gaps are larger than the wait for it."""
+    starved_loader(host_seconds=0.010)
 
 
 def launch_bound(items=0):

@@ -100,6 +100,11 @@ def launch_bound(loop):
     loop.wait()
 
 
+def starved_and_launch_bound(loop):
+    loop.load(1000)
+    launch_bound(loop)
+
+
 def compute_bound(loop):
     loop.launch(10_000)
     loop.python(7000)
@@ -231,3 +236,11 @@ def test_torchs_warning_of_a_wait_becomes_a_mark_with_the_scripts_line(tmp_path,
     assert lines.code_by_place == {logged: "log()", "train.py:3": "torch.cuda.synchronize()"}
     marks = [event.name.removeprefix(WAITED_AT) for event in profiler.events() if event.name.startswith(WAITED_AT)]
     assert (marks, shown) == ([logged, logged, "train.py:3"], ["another warning"])
+
+
+def test_workers_that_need_the_whole_step_are_the_bottleneck_despite_larger_launch_gaps():
+    quick, slow = (profile_of(starved_and_launch_bound, loader_workers=2, loader_seconds=s) for s in (0.001, 0.004))
+    assert slow.split.launch_gaps > 2 * slow.split.data_wait
+    assert (quick.bottleneck, quick.advice.switches) == ("launch", ("train.cuda_graph=true",))
+    assert (slow.bottleneck, slow.advice.switches[0].partition("=")[0]) == ("data", "train.num_workers")
+    assert "Loading alone takes 100% of a step's time" in slow.explanation

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 SCRIPT = Path(__file__).with_name("bottlenecks.py")
 BOTTLENECKS = {
     "starved_loader": "data",
+    "starved_loader_and_slow_host": "data",
     "launch_bound": "launch",
     "item_in_the_loop": "synchronisation",
     "item_for_each_sample": "synchronisation",

@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from windtunnel.config.outcome import StepProfile
 from windtunnel.measure.trace import TRACED, Trace, since_steps_began
 from windtunnel.workloads.classifier.data.loading.feeds import FixedFeed
-from windtunnel.workloads.classifier.training.steady_step_time import Steps, time_steady_steps
+from windtunnel.workloads.classifier.training.steady_step_time import Steps, time_loader_alone, time_steady_steps
 from windtunnel.workloads.classifier.training.trainer import Trainer
 
 TIMED_SECONDS, MOST_TRACED_STEPS = 1.0, 10
@@ -22,9 +22,11 @@ TIMED_SECONDS, MOST_TRACED_STEPS = 1.0, 10
 def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
     """Time and trace a few steps after the warm-up. The first rank keeps its trace."""
     shape, ranks = trainer.shapes[0], trainer.ranks
-    (step_seconds, waited), count = time_steady_steps(trainer, TIMED_SECONDS, fewest=3)
+    timing, count = time_steady_steps(trainer, TIMED_SECONDS, fewest=3)
+    step_seconds, waited = timing
     peak_gpu = trainer.peak_gpu_bytes()
     peak_cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    loader_seconds = time_loader_alone(trainer, timing, count)
     ceiling_seconds = _ceiling(trainer, count)
 
     traced = min(count, MOST_TRACED_STEPS)
@@ -44,6 +46,7 @@ def profile_steps(trainer: Trainer, trace_path: Path) -> StepProfile:
         ceiling_images_per_second=shape.samples / ceiling_seconds,
         operator_cpu_bytes=operator_cpu,
         operator_gpu_bytes=operator_gpu,
+        loader_seconds=loader_seconds,
     )
 
 

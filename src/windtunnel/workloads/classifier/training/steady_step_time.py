@@ -14,6 +14,7 @@ from windtunnel.workloads.classifier.training.trainer import Trainer
 
 MOST_TIMED_STEPS = 300
 _BATCHES_OF_A_SLOW_WORKER = 3  # that are timed at least
+_LEAST_WAIT = 0.05  # of a step. Workers that the steps hardly wait for are not timed alone
 
 
 class Timing(NamedTuple):
@@ -46,6 +47,17 @@ class Steps:
             self._begin_step()
             for size in self._shape.sizes:
                 self._feed.next(size)
+
+    def make_whole(self, count: int, workers: int) -> int:
+        """Round a number of steps up, so that each worker serves equally many.
+
+        If the epoch is too short for them, skip its rest and round up to whole epochs. The wait for the first batch is
+        a large part of such an epoch.
+        """
+        if self.done + (rounded := count + -count % workers) <= self.in_epoch:
+            return rounded
+        self.discard(-self.done % self.in_epoch)
+        return count + -count % self.in_epoch
 
     def time(self, count: int) -> Timing:
         ranks, waited = self._trainer.ranks, self.waited
@@ -83,8 +95,21 @@ def time_steady_steps(trainer: Trainer, seconds: float, fewest: int) -> tuple[Ti
         steps.discard(steps_ahead)  # if the host stalled the first time, the workers got ahead again
         steps.time(workers)
         timed = max(count, _BATCHES_OF_A_SLOW_WORKER * workers)
-    if steps.done + (rounded := timed + -timed % workers) <= steps.in_epoch:
-        return steps.time(rounded), count
-    # In an epoch this short, the wait for the first batch is a large part of the training.
-    steps.discard(-steps.done % steps.in_epoch)
-    return steps.time(timed + -timed % steps.in_epoch), count
+    return steps.time(steps.make_whole(timed, workers)), count
+
+
+def time_loader_alone(trainer: Trainer, timing: Timing, count: int) -> float | None:
+    """Return the mean wait for a step's batches when nothing trains on them, over at least `count` steps.
+
+    Return None without workers, or if training hardly waited for them.
+    """
+    feed, steps = trainer.feed, Steps(trainer, trainer.feed)
+    if not isinstance(feed, HostFeed) or not (workers := feed.loader.num_workers):
+        return None
+    if not any(trainer.ranks.gather(timing.waited >= _LEAST_WAIT * timing.step_seconds)):
+        return None
+    steps.discard(math.ceil(feed.most_ahead / len(trainer.shapes[0].sizes)))
+    timed = steps.make_whole(max(count, 2 * workers), workers)
+    waited = steps.waited
+    steps.discard(timed)
+    return (steps.waited - waited) / timed

@@ -22,6 +22,7 @@ from torch.utils.data import get_worker_info
 
 from windtunnel.speedups.outside_dynamo import never_compiled
 from windtunnel.workloads.script.injected import probe
+from windtunnel.workloads.script.injected.loader_timer import LoaderTimer
 from windtunnel.workloads.script.injected.observed_steps import ObservedSteps
 from windtunnel.workloads.script.injected.profiler import StepTracer
 from windtunnel.workloads.script.injected.protocol import Instructions, Observation, RunFolder, SwitchResult
@@ -55,6 +56,8 @@ class Observer:
         self._passes_by_graph: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._peak_gpu_bytes: int | None = None
         self._tracer: StepTracer | None = None
+        self._loader_timer: LoaderTimer | None = None  # exists while the steps are traced
+        self._loader_seconds: float | None = None
 
     @contextmanager
     def reporting(self, consequence: str) -> Iterator[None]:
@@ -169,6 +172,8 @@ class Observer:
         is_evaluation = not UncountedWork.depth and steps.evaluation_detector.add(loader, ended, steps.count)
         if is_evaluation and threading.get_ident() == steps.thread:
             self._evaluation_began()
+        if self._loader_timer is not None and not (ended or steps.evaluated) and threading.get_ident() == steps.thread:
+            self._loader_timer.add_batch(seconds, loader)
 
     @never_compiled
     def loader_called_without_gradients(self) -> None:
@@ -226,7 +231,7 @@ class Observer:
             steps.count += 1
             evaluated, steps.evaluated = steps.evaluated, False
             if self._tracer.step(evaluated):
-                probe.end(self._folder, self._finish_probe)
+                self._end_trace(self._tracer)
             return
         now = time.perf_counter()
         steps.count += 1
@@ -318,7 +323,18 @@ class Observer:
                 self.note_peak_memory()
                 evaluates_seldom = evaluation_is_a_pause(steps.timeline.intervals)
                 self._tracer = StepTracer(self._folder.trace, steps.device, evaluates_seldom)
+                self._loader_timer = LoaderTimer(steps.count)
                 return
+        probe.end(self._folder, self._finish_probe)
+
+    def _end_trace(self, tracer: StepTracer) -> None:
+        steps = self._steps
+        with self._lock, self.reporting("The trace could not be written"):
+            tracer.finish()
+        with self.reporting("The DataLoader could not be timed"):
+            if self._loader_timer is not None:
+                timing = steady_timing(steps.timeline.intervals, 0.0)
+                self._loader_seconds = self._loader_timer.seconds_per_step(timing, steps.count)
         probe.end(self._folder, self._finish_probe)
 
     # The observation
@@ -355,6 +371,7 @@ class Observer:
             peak_gpu_bytes=self._peak_gpu_bytes,
             peak_cpu_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
             loader_workers=max(steps.batches_by_workers, key=steps.batches_by_workers.__getitem__, default=None),
+            loader_seconds=self._loader_seconds,
             operators=steps.operators,
             seeding=self.describe_seeding(),
             switches=tuple(switches),

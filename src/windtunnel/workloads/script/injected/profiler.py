@@ -38,7 +38,7 @@ class StepTracer:
         self.steps_written = 0
         self.lines = WaitingLines()
         self._path, self._evaluation_is_a_pause = path, evaluation_is_a_pause
-        self._thread = threading.get_ident()
+        self._thread, self._is_running = threading.get_ident(), True
         activities = [ProfilerActivity.CPU]
         if device.type == "cuda":
             activities.append(ProfilerActivity.CUDA)
@@ -62,7 +62,8 @@ class StepTracer:
         return self._steps >= _MOST_STEPS or time.perf_counter() - self._began >= _ENOUGH_SECONDS
 
     def finish(self) -> None:
-        if threading.get_ident() == self._thread:  # only the thread that started the profiler can stop it
+        if self._is_running and threading.get_ident() == self._thread:  # only the thread that started it can stop it
+            self._is_running = False
             self._profiler.stop()  # this waits for the GPU
             self._profiler.export_chrome_trace(str(self._path))
             self.steps_written = self._steps

@@ -70,6 +70,7 @@ class Observation:
     peak_gpu_bytes: int | None = None  # allocated by tensors, on the fullest GPU
     peak_cpu_bytes: int | None = None
     loader_workers: int | None = None  # of the DataLoader that gave the most batches; None without one
+    loader_seconds: float | None = None  # in a profile: what a step's batches take to load, without training
     operators: dict[str, int] = field(default_factory=dict)  # in a probe: autograd's nodes in the first step, counted
     seeding: str | None = None  # a sentence on how the seed was applied
     switches: tuple[SwitchResult, ...] = ()

@@ -7,6 +7,7 @@ from typing import Any
 
 from windtunnel.config.machine import Machine
 from windtunnel.config.switches import HALF_DTYPES, best_amp, best_workers
+from windtunnel.measure.loader_limit import why_loader_limits
 from windtunnel.system.redaction import hide
 from windtunnel.workloads.script.injected.protocol import Observation
 from windtunnel.workloads.script.profile.record import Advice, ScriptBottleneck, ScriptProfile, ScriptSplit, WaitingLine
@@ -47,7 +48,7 @@ def diagnose(situation: Situation, trace: bytes) -> ScriptProfile:
     steps = StepTrace(json.loads(trace.decode(errors="replace"), strict=False)["traceEvents"], seen.on_gpu)
     step_seconds = 1 / seen.timing.steps_per_second
     split = steps.split(step_seconds, seen.timing.loader_wait_seconds)
-    bottleneck, explanation = bottleneck_of(split, step_seconds)
+    bottleneck, explanation = bottleneck_of(split, step_seconds, seen.loader_seconds)
     lines, kernel_calls = steps.waiting_lines(seen.waiting_lines), steps.trace.kernel_calls()
     return ScriptProfile(
         command=situation.command,
@@ -63,6 +64,7 @@ def diagnose(situation: Situation, trace: bytes) -> ScriptProfile:
         peak_gpu_bytes=seen.peak_gpu_bytes,
         peak_cpu_bytes=seen.peak_cpu_bytes,
         loader_workers=seen.loader_workers,
+        loader_seconds=seen.loader_seconds,
         split=split,
         kernel_calls=kernel_calls / steps.steps if kernel_calls else None,
         top_kernels=steps.trace.top_kernels(),
@@ -81,8 +83,10 @@ def _notes(seen: Observation, machine: Machine) -> tuple[str, ...]:
     return tuple(hide(note) for note in (*notes, *seen.problems))
 
 
-def bottleneck_of(split: ScriptSplit | None, step_seconds: float) -> tuple[ScriptBottleneck | None, str]:
-    """Return the bottleneck, and a sentence that explains it."""
+def bottleneck_of(
+    split: ScriptSplit | None, step_seconds: float, loader_seconds: float | None
+) -> tuple[ScriptBottleneck | None, str]:
+    """Return the bottleneck, and its explanation."""
     if split is None:
         return None, NO_KERNELS
     overheads: dict[ScriptBottleneck, float] = {
@@ -96,7 +100,10 @@ def bottleneck_of(split: ScriptSplit | None, step_seconds: float) -> tuple[Scrip
     seconds = overheads[bottleneck]
     if seconds < THRESHOLD * step_seconds and seconds < split.compute:
         bottleneck, seconds = "compute", split.compute
-    return bottleneck, f"{seconds / step_seconds:.0%} of a step is spent {_SPENT[bottleneck]}."
+    why = ""
+    if bottleneck != "data" and (limit := why_loader_limits(loader_seconds, split.compute, step_seconds)):
+        bottleneck, seconds, why = "data", split.data_wait, f" {limit}"
+    return bottleneck, f"{seconds / step_seconds:.0%} of a step is spent {_SPENT[bottleneck]}.{why}"
 
 
 def advise(bottleneck: ScriptBottleneck | None, waiting_lines: Sequence[WaitingLine], situation: Situation) -> Advice:

@@ -54,6 +54,7 @@ class ScriptProfile(Frozen):
     peak_gpu_bytes: int | None
     peak_cpu_bytes: int | None
     loader_workers: int | None  # None without a DataLoader
+    loader_seconds: float | None = None  # what a step's batches take to load without training, if that was timed
     split: ScriptSplit | None  # None where the profiler missed the kernels
     kernel_calls: float | None  # per step
     top_kernels: tuple[Kernel, ...]  # operators, on a CPU
