@@ -4,12 +4,14 @@ That is another question than whether a claim holds: advice can gain more than i
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
+from replication import remarks
 from replication.catalog import USUAL_ROUNDS
+from replication.kept import Kept
 from replication.verdicts import Verdict
 from windtunnel.report import numbers as n
 from windtunnel.report.axis import logarithmic
@@ -33,6 +35,7 @@ class Source(NamedTuple):
     heading: str
     scope: str  # what the verdicts are of
     advice: Sequence[Advice]
+    remarks: Callable[[Sequence[Kept]], Iterable[str]] = lambda runs: ()  # they follow the scope
 
 
 _LARGER, _FOUR = "raise the batch from 128 to 2,048", "use four GPUs"
@@ -86,6 +89,7 @@ SOURCES = (
             *(Advice(study, "Batch 256", "raise the batch from 64 to 256", case) for study, case in _WATKINS.items()),
             Advice("watkins-resnet50-folder", "Tuning the input", "use eight workers instead of one", "on JPEG files"),
         ],
+        remarks.on_slow_workers,
     ),
     Source(
         "Iwano",
@@ -101,6 +105,7 @@ SOURCES = (
                 ("Kernel calls", "fall", "kernel calls"),
             )
         ],
+        remarks.on_larger_batches,
     ),
     Source(
         "Rodriguez",

@@ -18,8 +18,9 @@ from windtunnel.system.files import write_atomically
 
 OPENING = """Windtunnel repeats five published experiments, to see which of their advice still pays. {tally}
 
-A gain is a ratio of steady training speeds, without set-up. Advice *pays* if the whole 95% interval of its gain lies
-above {least}, and *does not pay* if the whole interval lies below that. A claim *holds* only if the source's own figure
+A gain is a ratio of steady training speeds, without set-up but with an epoch's wait for its first batch.
+Advice *pays* if the whole 95% interval of its gain lies above {least},
+and *does not pay* if the whole interval lies below that. A claim *holds* only if the source's own figure
 is borne out. So advice can pay while its claim does not hold, by gaining less than the source says, or more."""
 FULL_SCALE = """The times come from different GPUs, so they get no verdict. Ours are from launch to exit, on {hardware}.
 We found no GPU named in the source's repository. Its notebooks for EfficientNet and ResNet-50 ask Google Colab for the
@@ -99,7 +100,7 @@ def page(docs: Path) -> tuple[str, list[Forest]]:
         if gains:
             charts.append(advice.chart(source, gains))
             parts.append(f"![The gain from each piece of advice](published/{charts[-1].name}.png)")
-        scope = [source.scope, *_larger_batch(runs), *_provenance(runs)]
+        scope = [source.scope, *source.remarks(runs), *_provenance(runs)]
         parts.append(_wrapped(" ".join([*scope, f"Source: {own[0].source}."])))
     parts += _full_scale(kept)
     if tested := [_claim_row(verdict, verdict.tested) for verdict in every if verdict.tested]:
@@ -118,18 +119,6 @@ def _tally(own: Sequence[Verdict], whose: str) -> str:
     counts = Counter(verdict.outcome for verdict in own)
     parts = [f"{counts[key]} {words[counts[key] > 1]}" for key, words in _COUNTED.items() if counts[key]]
     return f"Of {whose} {len(own)} claims, {n.listed(parts)}."
-
-
-def _larger_batch(runs: Sequence[Kept]) -> Iterator[str]:
-    """Give the rate and the peak memory beside Iwano's claims, whose profiler figures are easily taken for those."""
-    rows = {row.variant: row for kept in runs if kept.study == "iwano-resnet152" for row in kept.trials}
-    small, large = (rows.get(f"fraction=1.0 batch_size={size} processes=1") for size in (128, 2048))
-    if small and large and small.images_per_second and large.images_per_second:
-        yield (
-            f"In one epoch of each, batch 2,048 trained {n.times(large.images_per_second / small.images_per_second)} "
-            f"the images a second of batch 128, and **its peak GPU memory was {n.size(large.peak_gpu_bytes)} against "
-            f"{n.size(small.peak_gpu_bytes)}**."
-        )
 
 
 def _provenance(runs: Sequence[Kept]) -> Iterator[str]:

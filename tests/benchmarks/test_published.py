@@ -318,6 +318,19 @@ def test_iwanos_memory_figure_stands_beside_the_peak(parts):
     assert f"peak GPU memory was {large:.1f} GiB against {small:.2f} GiB" in page
 
 
+@pytest.mark.parametrize(("one_worker", "is_said"), [(200.0, True), (400.0, False)])
+def test_the_page_blames_watkins_workers_only_if_eight_are_slower_than_the_gpu(parts, one_worker, is_said):
+    def with_rate(row):
+        return row.model_copy(update={"images_per_second": one_worker}) if "num_workers=1" in row.variant else row
+
+    runs = [
+        kept.model_copy(update={"trials": tuple(map(with_rate, kept.trials))})
+        for kept in parts.kept.read_kept(ROOT / "docs")
+    ]
+    said = " ".join(import_module("replication.remarks").on_slow_workers(runs))
+    assert (f"one worker gave {one_worker:.0f} images/s" in said) == is_said
+
+
 def test_a_setting_that_the_study_overrides_is_pointed_out(bench, said):
     bench.run(RESNET, "-Srepeats=1", "-Smodel.name=tiny")
     assert f"You set model.name=tiny, but the study {RESNET} overrides it" in said.text
