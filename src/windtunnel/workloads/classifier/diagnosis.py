@@ -9,14 +9,12 @@ from windtunnel.config.outcome import StepProfile, StepSplit
 from windtunnel.config.resolved import Config
 from windtunnel.config.switch_row import Situation
 from windtunnel.config.switches import HALF_DTYPES, HAS_JPEG_DECODERS, SWITCHES, best_amp, best_workers
-from windtunnel.measure.loader_limit import why_loader_limits
+from windtunnel.measure.bottleneck import find_bottleneck
 from windtunnel.measure.peaks import peak_flops
 from windtunnel.study.planning.plan import Variant
 from windtunnel.study.store.records import Bottleneck, Diagnosis
 from windtunnel.study.verdicts.comparability import gpus_used
 
-# An overhead is the bottleneck from this share of the step; below it, removing it gains little.
-THRESHOLD = 0.2
 _SPENT: dict[Bottleneck, str] = {
     "data": "waiting for the loader",
     "copies": "copying batches to the GPU",
@@ -37,11 +35,9 @@ def diagnose(step: StepProfile, config: Config, variant: Variant, machine: Machi
     bottleneck: Bottleneck | None = None
     explanation, try_next = NO_KERNELS, None
     if step.split is not None:
-        bottleneck, seconds = _bottleneck(step.split, step.step_seconds)
-        why, limit = "", why_loader_limits(step.loader_seconds, step.split.compute, step.step_seconds)
-        if limit and bottleneck != "data":
-            bottleneck, seconds, why = "data", step.split.data_wait, f" {limit}"
-        explanation = f"{seconds / step.step_seconds:.0%} of a step is spent {_spent(bottleneck, config)}.{why}"
+        bottleneck, explanation = find_bottleneck(
+            _parts(step.split), step.step_seconds, step.loader_seconds, lambda part: _spent(part, config)
+        )
         try_next = _try_next(bottleneck, config, variant, machine)
     flops = variant.flops_per_image * step.images_per_second if variant.flops_per_image else None
     peak = peak_flops(machine.gpus[0].name, config.train.amp) if machine.gpus else None
@@ -55,18 +51,14 @@ def diagnose(step: StepProfile, config: Config, variant: Variant, machine: Machi
     )
 
 
-def _bottleneck(split: StepSplit, step_seconds: float) -> tuple[Bottleneck, float]:
-    """Return the bottleneck, and the seconds of a step that it takes."""
-    overheads: dict[Bottleneck, float] = {
+def _parts(split: StepSplit) -> dict[Bottleneck, float]:
+    return {
         "data": split.data_wait,
         "copies": split.copies or 0.0,
         "communication": split.communication,
         "launch": split.launch_gaps or 0.0,
+        "compute": split.compute,
     }
-    largest = max(overheads, key=lambda name: overheads[name])
-    if overheads[largest] < THRESHOLD * step_seconds:
-        return "compute", split.compute
-    return largest, overheads[largest]
 
 
 def _spent(bottleneck: Bottleneck, config: Config) -> str:

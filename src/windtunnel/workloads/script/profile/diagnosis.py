@@ -7,15 +7,13 @@ from typing import Any
 
 from windtunnel.config.machine import Machine
 from windtunnel.config.switches import HALF_DTYPES, best_amp, best_workers
-from windtunnel.measure.loader_limit import why_loader_limits
+from windtunnel.measure.bottleneck import find_bottleneck
 from windtunnel.system.redaction import hide
 from windtunnel.workloads.script.injected.protocol import Observation
 from windtunnel.workloads.script.profile.record import Advice, ScriptBottleneck, ScriptProfile, ScriptSplit, WaitingLine
 from windtunnel.workloads.script.profile.step_trace import StepTrace
 from windtunnel.workloads.script.switch_table import as_overrides
 
-# An overhead is the bottleneck from this share of the step; below it, removing it gains little.
-THRESHOLD = 0.2
 NO_KERNELS = (
     "The profiler recorded no GPU kernels, so it is unknown where the step goes. CUPTI probably failed: stop any other "
     "profiler, such as Nsight or DCGM, and check that this user may read the GPU's performance counters."
@@ -89,21 +87,15 @@ def bottleneck_of(
     """Return the bottleneck, and its explanation."""
     if split is None:
         return None, NO_KERNELS
-    overheads: dict[ScriptBottleneck, float] = {
+    parts: dict[ScriptBottleneck, float] = {
         "data": split.data_wait,
         "copies": split.copies or 0.0,
         "communication": split.communication,
         "synchronisation": split.synchronisation or 0.0,
         "launch": split.launch_gaps or 0.0,
+        "compute": split.compute,
     }
-    bottleneck = max(overheads, key=lambda name: overheads[name])
-    seconds = overheads[bottleneck]
-    if seconds < THRESHOLD * step_seconds and seconds < split.compute:
-        bottleneck, seconds = "compute", split.compute
-    why = ""
-    if bottleneck != "data" and (limit := why_loader_limits(loader_seconds, split.compute, step_seconds)):
-        bottleneck, seconds, why = "data", split.data_wait, f" {limit}"
-    return bottleneck, f"{seconds / step_seconds:.0%} of a step is spent {_SPENT[bottleneck]}.{why}"
+    return find_bottleneck(parts, step_seconds, loader_seconds, _SPENT.__getitem__)
 
 
 def advise(bottleneck: ScriptBottleneck | None, waiting_lines: Sequence[WaitingLine], situation: Situation) -> Advice:
