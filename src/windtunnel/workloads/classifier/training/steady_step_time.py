@@ -1,4 +1,4 @@
-"""Measures how long a training step takes in steady state, including its wait for the DataLoader.
+"""Measures how long a training step takes in steady state, and how long its DataLoader takes alone.
 
 A loader's workers make that hard in two ways. They fetch batches ahead, which hides that they are too slow until those
 are used up. And they deliver their batches at about the same time, so that only one step in that many waits for them.

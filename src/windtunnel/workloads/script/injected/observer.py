@@ -56,7 +56,7 @@ class Observer:
         self._passes_by_graph: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._peak_gpu_bytes: int | None = None
         self._tracer: StepTracer | None = None
-        self._loader_timer: LoaderTimer | None = None  # exists while the steps are traced
+        self._loader_timer = LoaderTimer() if instructions.profile else None
         self._loader_seconds: float | None = None
 
     @contextmanager
@@ -172,8 +172,11 @@ class Observer:
         is_evaluation = not UncountedWork.depth and steps.evaluation_detector.add(loader, ended, steps.count)
         if is_evaluation and threading.get_ident() == steps.thread:
             self._evaluation_began()
-        if self._loader_timer is not None and not (ended or steps.evaluated) and threading.get_ident() == steps.thread:
-            self._loader_timer.add_batch(seconds, loader)
+        if self._loader_timer is not None:
+            is_traced = self._tracer is not None and threading.get_ident() == steps.thread
+            self._loader_timer.add_call(
+                seconds, loader, steps.count if is_traced and not (ended or steps.evaluated) else None
+            )
 
     @never_compiled
     def loader_called_without_gradients(self) -> None:
@@ -323,7 +326,6 @@ class Observer:
                 self.note_peak_memory()
                 evaluates_seldom = evaluation_is_a_pause(steps.timeline.intervals)
                 self._tracer = StepTracer(self._folder.trace, steps.device, evaluates_seldom)
-                self._loader_timer = LoaderTimer(steps.count)
                 return
         probe.end(self._folder, self._finish_probe)
 
@@ -334,7 +336,7 @@ class Observer:
         with self.reporting("The DataLoader could not be timed"):
             if self._loader_timer is not None:
                 timing = steady_timing(steps.timeline.intervals, 0.0)
-                self._loader_seconds = self._loader_timer.seconds_per_step(timing, steps.count)
+                self._loader_seconds = self._loader_timer.seconds_per_step(timing)
         probe.end(self._folder, self._finish_probe)
 
     # The observation
