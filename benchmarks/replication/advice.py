@@ -62,6 +62,7 @@ SOURCES = (
             for name, model in _NOKHWAL.items()
             for classes in (10, 100)
         ],
+        remarks.on_full_training,
     ),
     Source(
         "Nicka",

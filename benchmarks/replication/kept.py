@@ -26,7 +26,8 @@ class Row(Frozen):
     peak_gpu_bytes: int | None
     noise: tuple[Noise, ...]
     epoch_rates: tuple[float, ...] = ()  # images/s of its slowest and fastest epoch, if it had several
-    train_samples: int | None = None  # an older file has only `Kept.train_samples`
+    train_samples: int
+    gpu_utilization_percent: float | None = None
 
 
 class Kept(Frozen):
@@ -104,4 +105,5 @@ def _row(trial: Trial, variant: Variant, made_up: bool) -> Row:
         accuracy=None if made_up or variant.timing_only else trial.accuracy,
         epoch_rates=(min(rates), max(rates)) if len(rates) > 1 else (),
         train_samples=variant.train_samples,
+        gpu_utilization_percent=trial.gpu.utilization_percent if trial.gpu else None,
     )

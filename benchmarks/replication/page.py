@@ -2,18 +2,18 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
 from replication import advice, untested
-from replication.kept import Kept, Row, read_kept
+from replication.kept import Kept, read_kept
+from replication.remarks import ALL_OFF, ALL_ON
 from replication.verdicts import Tested, Verdict, verdicts
 from windtunnel.report import claims
 from windtunnel.report import numbers as n
 from windtunnel.report.blocks import Forest
 from windtunnel.report.render.figures import to_png
-from windtunnel.study.verdicts.means import mean
 from windtunnel.system.files import write_atomically
 
 OPENING = """Windtunnel repeats five published experiments, to see which of their advice still pays. {tally}
@@ -22,7 +22,8 @@ A gain is a ratio of steady training speeds, without set-up but with an epoch's 
 Advice *pays* if the whole 95% interval of its gain lies above {least},
 and *does not pay* if the whole interval lies below that. A claim *holds* only if the source's own figure
 is borne out. So advice can pay while its claim does not hold, by gaining less than the source says, or more."""
-FULL_SCALE = """The times come from different GPUs, so they get no verdict. Ours are from launch to exit, on {hardware}.
+FULL_SCALE = """Our figures are means, with the lowest and highest round in brackets. The times come from different
+GPUs, so they get no verdict. Ours are from launch to exit, on {hardware}.
 We found no GPU named in the source's repository. Its notebooks for EfficientNet and ResNet-50 ask Google Colab for the
 "standard" class, which was usually a Tesla T4. `tuned` is the recipe of "off" with Windtunnel's own switches, and
 stands beside the source's figures for "off"."""
@@ -45,13 +46,13 @@ several times as wide as Student's. A figure "in 3 cases" is the range of three 
 ABOUT_SIZES = """The words "earlier size" mark a run on fewer images than the study has now, in which the wait for
 the first batch weighs more."""
 MEASURING = """`python benchmarks/published.py page` writes this page from the data in [`docs/published/`](published),
-which also has each trial's time, rate, accuracy and memory. To measure, on a GPU:
+which also has each study's date and commit, and each trial's time, rate, accuracy and memory. To measure, on a GPU:
 
 ```sh
 python benchmarks/published.py run --dry          # lists each study's claims and estimated seconds; needs no GPU
 python benchmarks/published.py run --minutes 10   # brief scale, cheapest claims first; the same command carries on
 python benchmarks/published.py run --scale full   # as published, which takes days; --again repeats what is kept
-# The full-scale table: ResNet-50 with the switches off, on and tuned, and ViT tuned.
+# The full-scale table. The first command also trains ResNet-50 `tuned`, and adds its row.
 python benchmarks/published.py run benchmarks/studies/nokhwal-resnet50-cifar10.yaml --scale full
 python benchmarks/published.py run nokhwal-vit-cifar10 --scale full --only tuned
 windtunnel run -S study=benchmarks/studies/vit_few_steps.yaml -S repeats=1   # ViT after 430 steps
@@ -59,14 +60,13 @@ windtunnel run -S study=benchmarks/studies/vit_few_steps.yaml -S repeats=1   # V
 
 A run on another GPU or PyTorch measures a study again, and replaces its file in `docs/published/`. A run that tests
 less, such as one on a slice of the data or with `--only`, does not. Its results stay in `results/published/`."""
-_OFF, _ON = "amp=off accumulation=1 pin_memory=false", "amp=fp16 accumulation={} pin_memory=true"
 # The study, its variant, the row's name, and the source's accuracy and time.
 _FULL_SCALE_ROWS = (
-    ("nokhwal-resnet50-cifar10", _OFF, "ResNet-50, off", "93.07%", "0.86 h"),
-    ("nokhwal-resnet50-cifar10", _ON.format(2), "ResNet-50, on", "93.00%", "0.46 h"),
+    ("nokhwal-resnet50-cifar10", ALL_OFF, "ResNet-50, off", "93.07%", "0.86 h"),
+    ("nokhwal-resnet50-cifar10", ALL_ON.format(2), "ResNet-50, on", "93.00%", "0.46 h"),
     ("nokhwal-resnet50-cifar10", "tuned", "ResNet-50, `tuned`", "93.07%", "0.86 h"),
-    ("nokhwal-vit-cifar10", _OFF, "ViT, off", "97.1%", "4.2 h"),
-    ("nokhwal-vit-cifar10", _ON.format(15), "ViT, on", "97.0%", "2.0 h"),
+    ("nokhwal-vit-cifar10", ALL_OFF, "ViT, off", "97.1%", "4.2 h"),
+    ("nokhwal-vit-cifar10", ALL_ON.format(15), "ViT, on", "97.0%", "2.0 h"),
     ("nokhwal-vit-cifar10", "tuned", "ViT, `tuned`", "97.1%", "4.2 h"),
 )
 _COUNTED = {
@@ -133,22 +133,13 @@ def _provenance(runs: Sequence[Kept]) -> Iterator[str]:
 
 
 def _hardware(runs: Sequence[Kept]) -> str:
-    """Name each machine once, with the days and commits of its runs."""
-    machines: dict[str, list[Kept]] = {}
+    """Name each machine once."""
+    machines = []
     for kept in runs:
         gpus = kept.machine.gpus
         device = f"{len(gpus)} x {gpus[0].name}" if gpus else f"a CPU ({kept.machine.cpu})"
-        machines.setdefault(f"{device} with torch {kept.machine.libraries.get('torch')}", []).append(kept)
-    named = []
-    for machine, own in machines.items():
-        days, commits = sorted({kept.measured for kept in own}), sorted({k.git_commit[:7] for k in own if k.git_commit})
-        code = (
-            [f"commit{'s' * (len(commits) > 1)} {n.listed(commits, len(commits))}"]
-            if all(kept.git_commit for kept in own)
-            else []
-        )
-        named.append(f"{machine} ({', '.join([*days, *code])})")
-    return " and ".join(named)
+        machines.append(f"{device} with torch {kept.machine.libraries.get('torch')}")
+    return " and ".join(dict.fromkeys(machines))
 
 
 def _full_scale(kept: Sequence[Kept]) -> Iterator[str]:
@@ -157,9 +148,10 @@ def _full_scale(kept: Sequence[Kept]) -> Iterator[str]:
     for study, variant, name, accuracy, hours in _FULL_SCALE_ROWS:
         trials = runs[study].trials if study in runs else ()
         if done := [row for row in trials if row.variant == variant and row.status == "ok"]:
-            seconds = n.duration(mean(row.seconds for row in done))
+            score = _mean_and_range([row.accuracy for row in done], n.percent)
+            seconds = _mean_and_range([row.seconds for row in done], n.duration)
             gpu = next((one.name for one in runs[study].machine.gpus), "none")
-            rows.append([name, str(len(done)), accuracy, _accuracy(done), hours, seconds, gpu])
+            rows.append([name, str(len(done)), accuracy, score, hours, seconds, gpu])
             used[study] = runs[study]
     if rows:
         yield "## Nokhwal et al. at full scale"
@@ -170,16 +162,15 @@ def _full_scale(kept: Sequence[Kept]) -> Iterator[str]:
         yield from map(_wrapped, ABOUT_VIT.split("\n\n"))
 
 
-def _accuracy(rows: Sequence[Row]) -> str:
-    scores = [row.accuracy for row in rows if row.accuracy is not None]
-    spread = f" (lowest {n.percent(min(scores))}, highest {n.percent(max(scores))})" if len(scores) > 1 else ""
-    return n.percent(fmean(scores)) + spread
+def _mean_and_range(values: Sequence[float | None], write: Callable[[float], str]) -> str:
+    known = [value for value in values if value is not None]
+    spread = f" ({write(min(known))} to {write(max(known))})" if len(known) > 1 else ""
+    return write(fmean(known)) + spread if known else n.UNKNOWN
 
 
 def _claim_row(verdict: Verdict, tested: Tested) -> list[str]:
     finding, kept, claim = tested.finding, tested.kept, verdict.claim
-    counts = sorted({row.train_samples for row in kept.trials if row.variant in claim.variants and row.train_samples})
-    counts = counts or list(kept.train_samples)
+    counts = sorted({row.train_samples for row in kept.trials if row.variant in claim.variants})
     images = " to ".join(dict.fromkeys(n.whole(count) for count in (counts[0], counts[-1])))
     marks = {
         "earlier size": not kept.of_todays_size,

@@ -1,9 +1,34 @@
 """Sentences that put a source's gains into context, with figures from the trials that were kept for it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
 
 from replication.kept import Kept, Row
 from windtunnel.report import numbers as n
+
+# Nokhwal's variants. The second takes the number of batches that are accumulated.
+ALL_OFF, ALL_ON = "amp=off accumulation=1 pin_memory=false", "amp=fp16 accumulation={} pin_memory=true"
+BUSY = 0.8  # below this utilization, the GPU waits for the host
+
+
+def on_full_training(runs: Sequence[Kept]) -> Iterator[str]:
+    """Give the accuracy and memory of Nokhwal's ResNet-50 at full scale, and say if the host limits its rate."""
+    full = [kept for kept in runs if kept.scale == "full" and not (kept.sliced or kept.timing_only)]
+    off, on = (_rows(full, "nokhwal-resnet50-cifar10", variant) for variant in (ALL_OFF, ALL_ON.format(2)))
+    if not (off and on):
+        return
+    scores = [n.percent(fmean(row.accuracy for row in rows if row.accuracy is not None)) for rows in (on, off)]
+    yield (
+        f"[At full scale](#nokhwal-et-al-at-full-scale), ResNet-50 on CIFAR-10 scored {scores[0]} with all three on "
+        f"and {scores[1]} with them off, and its peak GPU memory was {n.size(on[-1].peak_gpu_bytes)} against "
+        f"{n.size(off[-1].peak_gpu_bytes)}."
+    )
+    busy_on, busy_off = (_utilizations(rows) for rows in (on, off))
+    if busy_on and busy_off and max(busy_on) < BUSY:
+        yield (
+            "**With them on, its GPU waits for the host**, so the gain follows the speed of the host's CPU. GPU "
+            f"utilization was {_span(busy_on, n.share)} over the rounds, against {_span(busy_off, n.share)}."
+        )
 
 
 def on_larger_batches(runs: Sequence[Kept]) -> Iterator[str]:
@@ -43,5 +68,9 @@ def _rates(rows: Sequence[Row]) -> list[float]:
     return [row.images_per_second for row in rows if row.images_per_second]
 
 
-def _span(rates: Sequence[float]) -> str:
-    return " to ".join(dict.fromkeys(n.whole(round(rate)) for rate in (min(rates), max(rates))))
+def _utilizations(rows: Sequence[Row]) -> list[float]:
+    return [row.gpu_utilization_percent / 100 for row in rows if row.gpu_utilization_percent is not None]
+
+
+def _span(values: Sequence[float], write: Callable[[float], str] = lambda rate: n.whole(round(rate))) -> str:
+    return " to ".join(dict.fromkeys(map(write, (min(values), max(values)))))

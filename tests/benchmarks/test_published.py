@@ -331,6 +331,29 @@ def test_the_page_blames_watkins_workers_only_if_eight_are_slower_than_the_gpu(p
     assert (f"one worker gave {one_worker:.0f} images/s" in said) == is_said
 
 
+@pytest.mark.parametrize(("percent", "is_said"), [(50.0, True), (95.0, False), (None, False)])
+def test_the_page_blames_the_host_for_resnets_rate_only_if_the_gpu_was_idle(parts, percent, is_said):
+    def with_utilization(row):
+        return row.model_copy(update={"gpu_utilization_percent": percent if row.variant == ON else 99.0})
+
+    runs = [
+        kept.model_copy(update={"trials": tuple(map(with_utilization, kept.trials))})
+        for kept in parts.kept.read_kept(ROOT / "docs")
+    ]
+    said = " ".join(import_module("replication.remarks").on_full_training(runs))
+    assert ("GPU utilization was 50% over the rounds, against 99%." in said) == is_said
+    assert ("waits for the host" in said) == is_said
+
+
+def test_the_full_scale_has_its_own_accuracies_and_the_range_of_its_times(bench):
+    bench.seconds = lambda variant, seed: 200 + 50 * seed
+    bench.run(RESNET, "-Srepeats=1")
+    assert "At full scale" not in bench.page
+    bench.run(RESNET, "--scale=full", "--only", OFF, "--only", ON, "-Smeasure.profile=false", "-Smeasure.warm_up=false")
+    assert "scored 93.10% with all three on and 93.10% with them off" in bench.page
+    assert "| 0.46 h | 250 s (200 s to 300 s) |" in bench.page
+
+
 def test_a_setting_that_the_study_overrides_is_pointed_out(bench, said):
     bench.run(RESNET, "-Srepeats=1", "-Smodel.name=tiny")
     assert f"You set model.name=tiny, but the study {RESNET} overrides it" in said.text
