@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import re
 
 import pytest
 from builders import make_failure, make_machine, make_plan, make_trial, make_variant
@@ -9,6 +10,7 @@ from report.samples import profile_of
 from windtunnel.config.load import dotted
 from windtunnel.config.params import Params
 from windtunnel.pipeline.report import describe
+from windtunnel.report.claims import measured
 from windtunnel.report.render.markdown import to_markdown
 from windtunnel.report.render.web import to_html
 from windtunnel.report.terminal import print_results
@@ -128,6 +130,12 @@ def test_a_claim_is_decided_by_its_interval(one, trials, outcome, why):
 def test_an_accuracys_interval_stays_among_possible_scores():
     (reading,) = found(ACCURATE, [make_trial(B, 0, accuracy=0.5), make_trial(B, 1, accuracy=0.9)]).readings
     assert dict(reading.value) == pytest.approx({"estimate": 0.7, "low": 0, "high": 1})
+
+
+def test_a_change_in_accuracy_names_its_unit_once():
+    trials = [*USUAL[:3], *(make_trial(B, seed, accuracy=0.92 + seed / 1000) for seed in range(3))]
+    said = measured(found(claim("accuracy", about=0, tolerance=0.01), trials))
+    assert re.fullmatch(r"accuracy \+2\.10 points \(\+1\.\d\d to \+2\.\d\d\)", said)
 
 
 def test_the_interval_is_students_on_the_logarithms_of_paired_rounds_widened_for_skew():

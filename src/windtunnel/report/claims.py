@@ -54,8 +54,8 @@ def measured(finding: Finding) -> str:
 
 def read(claim: Claim, reading: Reading) -> str:
     found = reading.value
-    interval = f" ({value(claim, found.low)} to {value(claim, found.high)})" if found.low != found.high else ""
-    return value(claim, found.estimate) + interval
+    low, high = (value(claim, end).removesuffix(" points") for end in (found.low, found.high))
+    return value(claim, found.estimate) + (f" ({low} to {high})" if found.low != found.high else "")
 
 
 def value(claim: Claim, number: float | None) -> str:
