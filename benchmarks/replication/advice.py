@@ -96,7 +96,8 @@ SOURCES = (
         "Iwano",
         "Iwano: larger batches and more GPUs",
         "Here a gain is the factor by which a profiler's figure falls, for an epoch of ResNet-152 at 32 px. It says "
-        "nothing of accuracy. The source's two memory figures are what one operator allocates in an epoch, not peaks.",
+        "nothing of accuracy. The source also claims figures for CPU and GPU memory. They are what one operator "
+        "allocates in an epoch, not peaks.",
         [
             Advice("iwano-resnet152", f"{figure} {verb} with {change}", action, f"for {words}", inverse=True)
             for change, action in (("a larger", _LARGER), ("more", _FOUR))

@@ -21,7 +21,8 @@ OPENING = """Windtunnel repeats five published experiments, to see which of thei
 A gain is a ratio of steady training speeds, without set-up but with an epoch's wait for its first batch.
 Advice *pays* if the whole 95% interval of its gain lies above {least},
 and *does not pay* if the whole interval lies below that. A claim *holds* only if the source's own figure
-is borne out. So advice can pay while its claim does not hold, by gaining less than the source says, or more."""
+is borne out: the whole interval must lie within a point of an accuracy, or as a rule within 10% of a ratio.
+So advice can pay while its claim does not hold, by gaining less than the source says, or more."""
 FULL_SCALE = """Our figures are means, with the lowest and highest round in brackets. The times come from different
 GPUs, so they get no verdict. Ours are from launch to exit, on {hardware}.
 We found no GPU named in the source's repository. Its notebooks for EfficientNet and ResNet-50 ask Google Colab for the
@@ -30,16 +31,19 @@ stands beside the source's figures for "off"."""
 ABOUT_VIT = """**`tuned` ViT scores over a point more than published. The likely cause is that the published figure
 comes from a run with far fewer steps.** `tuned` takes 7,150 optimizer steps from timm's `augreg2_in21k_ft_in1k`
 weights. The source's repository has one accuracy curve for ViT on CIFAR-10. It ends at about 97.1%, with a held-out
-loss of about 0.36, after the 420 steps that accumulation leaves. Its picture of "off" shows only step 339 of 6,430. So
-we infer that both published accuracies come from that curve.
+loss of about 0.36, after the 420 steps that accumulation leaves. The repository's only picture of "off" is a progress
+bar at step 339 of 6,430. As we found no finished run of "off", we infer that both published accuracies come from that
+curve.
 
 Trained like that curve, ViT ends at **97.52%**, with a held-out loss of 0.33. That is one trial of
 [`vit_few_steps.yaml`](../benchmarks/studies/vit_few_steps.yaml) on an H200, with 430 steps and 5,000 held-out images.
 We could not read the source's notebook, but its known settings match a widely copied recipe for `transformers`. So
-the trial also has that recipe's random crops and its weights, `google/vit-base-patch16-224-in21k`, which we renamed
-for timm. It does not separate their effect from that of the steps."""
+the trial also has that recipe's random crops and its weights, `google/vit-base-patch16-224-in21k`, converted to
+timm's parameter names. It does not separate their effect from that of the steps."""
 ABOUT_CLAIMS = """[Study files](study-files.md#claims) says how a verdict is reached, and each file in
-[`studies/`](../studies) what was chosen where its source is silent. A brief run trains one epoch, and tests only
+[`studies/`](../studies) gives its claims' limits, where it departs from its source, and what was chosen where that is
+silent. Brackets hold 95% intervals. A run that is "timing only" has made-up images or random weights.
+A brief run trains one epoch, and tests only
 ratios. It gets up to two more rounds if a claim, or whether its advice pays, is unresolved after three. The intervals
 are [widened](statistics.md) for those further looks, for skewed noise and for the number of cases, which can make them
 several times as wide as Student's. A figure "in 3 cases" is the range of three estimates, and no interval."""
@@ -54,7 +58,7 @@ python benchmarks/published.py run --minutes 10   # brief scale, cheapest claims
 python benchmarks/published.py run --scale full   # as published, which takes days; --again repeats what is kept
 # The full-scale table. The first command also trains ResNet-50 `tuned`, and adds its row.
 python benchmarks/published.py run benchmarks/studies/nokhwal-resnet50-cifar10.yaml --scale full
-python benchmarks/published.py run nokhwal-vit-cifar10 --scale full --only tuned
+python benchmarks/published.py run nokhwal-vit-cifar10 --scale full --only tuned -S repeats=1
 windtunnel run -S study=benchmarks/studies/vit_few_steps.yaml -S repeats=1   # ViT after 430 steps
 ```
 
@@ -100,7 +104,7 @@ def page(docs: Path) -> tuple[str, list[Forest]]:
         if gains:
             charts.append(advice.chart(source, gains))
             parts.append(f"![The gain from each piece of advice](published/{charts[-1].name}.png)")
-        scope = [source.scope, *source.remarks(runs), *_provenance(runs)]
+        scope = [source.scope, *source.remarks(kept), *_provenance(runs)]
         parts.append(_wrapped(" ".join([*scope, f"Source: {own[0].source}."])))
     parts += _full_scale(kept)
     if tested := [_claim_row(verdict, verdict.tested) for verdict in every if verdict.tested]:

@@ -4,17 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from replication.kept import Kept, Row
+from replication.verdicts import tested_by
 from windtunnel.report import numbers as n
+from windtunnel.report.claims import read
 
 # Nokhwal's variants. The second takes the number of batches that are accumulated.
 ALL_OFF, ALL_ON = "amp=off accumulation=1 pin_memory=false", "amp=fp16 accumulation={} pin_memory=true"
+_RESNET = "nokhwal-resnet50-cifar10"
 BUSY = 0.8  # below this utilization, the GPU waits for the host
 
 
 def on_full_training(runs: Sequence[Kept]) -> Iterator[str]:
     """Give the accuracy and memory of Nokhwal's ResNet-50 at full scale, and say if the host limits its rate."""
     full = [kept for kept in runs if kept.scale == "full" and not (kept.sliced or kept.timing_only)]
-    off, on = (_rows(full, "nokhwal-resnet50-cifar10", variant) for variant in (ALL_OFF, ALL_ON.format(2)))
+    off, on = (_rows(full, _RESNET, variant) for variant in (ALL_OFF, ALL_ON.format(2)))
     if not (off and on):
         return
     scores = [n.percent(fmean(row.accuracy for row in rows if row.accuracy is not None)) for rows in (on, off)]
@@ -26,9 +29,13 @@ def on_full_training(runs: Sequence[Kept]) -> Iterator[str]:
     busy_on, busy_off = (_utilizations(rows) for rows in (on, off))
     if busy_on and busy_off and max(busy_on) < BUSY:
         yield (
-            "**With them on, its GPU waits for the host**, so the gain follows the speed of the host's CPU. GPU "
-            f"utilization was {_span(busy_on, n.share)} over the rounds, against {_span(busy_off, n.share)}."
+            "**Its GPU waits for the host**, so the gain follows the speed of the host's CPU. Over the rounds, GPU "
+            f"utilization was {_span(busy_on, n.share)} with them on, and {_span(busy_off, n.share)} with them off."
         )
+    for kept in runs:
+        if (kept.study, kept.scale) == (_RESNET, "brief"):
+            for finding in tested_by(kept):
+                yield f"In trials of one short epoch, the gain was {read(finding.claim, finding.readings[0])}."
 
 
 def on_larger_batches(runs: Sequence[Kept]) -> Iterator[str]:

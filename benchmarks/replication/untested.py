@@ -36,7 +36,7 @@ def _need(verdict: Verdict) -> str:
         return f"{nodes} nodes of {gpus_for(largest) // nodes} GPUs."
     if gpus_for(largest) > 1:
         return f"{gpus_for(largest)} GPUs."
-    return "The full scale, on one GPU." if verdict.claim.figure in SCORES else "One GPU. Not measured yet."
+    return "The full scale, on one GPU." if verdict.claim.figure in SCORES else "One GPU."
 
 
 def _entries(verdict: Verdict) -> list[Entry]:
@@ -46,10 +46,10 @@ def _entries(verdict: Verdict) -> list[Entry]:
 def _claims(verdicts: Sequence[Verdict]) -> str:
     if all(verdict.claim.figure in SCORES for verdict in verdicts):
         return f"{n.counted(len(verdicts), 'claim')} about accuracy."
-    first, *others = dict.fromkeys(verdict.claim.text for verdict in verdicts)
-    if len(others) < MOST_TEXTS:
-        return " ".join([first, *others])
-    return f'{len(verdicts)} claims, such as "{first}"'
+    texts = [verdict.claim.text for verdict in verdicts]
+    if len(texts) == len(set(texts)) <= MOST_TEXTS:
+        return " ".join(texts)
+    return f'{len(texts)} claims, such as "{texts[0]}"'
 
 
 def _options(verdict: Verdict) -> tuple[str, ...] | None:

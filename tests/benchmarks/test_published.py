@@ -311,6 +311,12 @@ def test_each_command_for_an_untested_claim_trains_all_its_variants(bench, parts
             assert f"  {verdict.claim.text}" in capsys.readouterr().out.splitlines(), command
 
 
+def test_one_untested_claim_in_two_studies_counts_twice(parts):
+    twins = [one for one in parts.verdicts.verdicts([]) if one.claim.text.startswith("The newer of two clusters")]
+    ((claims, _, _),) = parts.untested.rows(twins)
+    assert claims.startswith("Nicka: 2 claims, such as")
+
+
 def test_iwanos_memory_figure_stands_beside_the_peak(parts):
     (kept,) = (one for one in parts.kept.read_kept(ROOT / "docs") if one.study == "iwano-resnet152")
     small, large = (row.peak_gpu_bytes / 2**30 for row in kept.trials if row.variant.startswith("fraction=1.0"))
@@ -341,7 +347,7 @@ def test_the_page_blames_the_host_for_resnets_rate_only_if_the_gpu_was_idle(part
         for kept in parts.kept.read_kept(ROOT / "docs")
     ]
     said = " ".join(import_module("replication.remarks").on_full_training(runs))
-    assert ("GPU utilization was 50% over the rounds, against 99%." in said) == is_said
+    assert ("GPU utilization was 50% with them on, and 99% with them off." in said) == is_said
     assert ("waits for the host" in said) == is_said
 
 
@@ -351,6 +357,7 @@ def test_the_full_scale_has_its_own_accuracies_and_the_range_of_its_times(bench)
     assert "At full scale" not in bench.page
     bench.run(RESNET, "--scale=full", "--only", OFF, "--only", ON, "-Smeasure.profile=false", "-Smeasure.warm_up=false")
     assert "scored 93.10% with all three on and 93.10% with them off" in bench.page
+    assert "In trials of one short epoch, the gain was 1.00×." in bench.page
     assert "| 0.46 h | 250 s (200 s to 300 s) |" in bench.page
 
 
