@@ -54,5 +54,6 @@ def _samples(kept: Kept) -> Iterator[_Sample]:
             continue
         entry = entries_at_scale.get(row.variant, entries[row.variant])
         values = entry.overrides | ({"train.epochs": 1} if kept.scale == "brief" else {})
-        training = values["train.epochs"] * row.train_samples / row.images_per_second
+        images = row.train_samples or min(kept.train_samples, key=lambda count: abs(count - images_for(entry)))
+        training = values["train.epochs"] * images / row.images_per_second
         yield _Sample(values, row.seconds - training, row.images_per_second)

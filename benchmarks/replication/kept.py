@@ -26,7 +26,7 @@ class Row(Frozen):
     peak_gpu_bytes: int | None
     noise: tuple[Noise, ...]
     epoch_rates: tuple[float, ...] = ()  # images/s of its slowest and fastest epoch, if it had several
-    train_samples: int
+    train_samples: int | None = None  # a file that release 0.1.0 wrote has only `Kept.train_samples`
     gpu_utilization_percent: float | None = None
 
 

@@ -174,7 +174,8 @@ def _mean_and_range(values: Sequence[float | None], write: Callable[[float], str
 
 def _claim_row(verdict: Verdict, tested: Tested) -> list[str]:
     finding, kept, claim = tested.finding, tested.kept, verdict.claim
-    counts = sorted({row.train_samples for row in kept.trials if row.variant in claim.variants})
+    counts = sorted({row.train_samples for row in kept.trials if row.variant in claim.variants and row.train_samples})
+    counts = counts or list(kept.train_samples)
     images = " to ".join(dict.fromkeys(n.whole(count) for count in (counts[0], counts[-1])))
     marks = {
         "earlier size": not kept.of_todays_size,

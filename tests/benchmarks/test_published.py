@@ -4,6 +4,7 @@ import logging
 import shlex
 import shutil
 import sys
+import tarfile
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -108,6 +109,15 @@ def test_the_page_is_what_the_committed_data_generates(parts):
     assert (ROOT / "docs" / "published.md").read_text() == text
     names = {f"{name}.{scale}.json" for name in parts.catalog.published() for scale in ("brief", "full")}
     assert {path.name for path in (ROOT / "docs" / "published").glob("*")} - names == {f"{c.name}.png" for c in charts}
+
+
+def test_the_data_that_the_first_release_kept_opens_whole(parts, tmp_path):
+    with tarfile.open(ROOT / "tests/formats/format-1-published.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    kept = list(parts.kept.read_kept(tmp_path))
+    assert len(kept) == len(list((tmp_path / "published").iterdir())) == 19
+    assert "0.97× | *unresolved* | brief, 1 round, 2,940 images, earlier size |" in parts.page.page(tmp_path)[0]
+    assert parts.script.Costs(kept).of(parts.catalog.study(RESNET, "brief").entries[0]).trial > 0
 
 
 def test_the_brief_scale_can_test_every_ratio_that_one_gpu_can(parts):
