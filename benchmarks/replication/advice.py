@@ -237,5 +237,5 @@ def chart(source: Source, found: Sequence[Gain]) -> Forest:
 
 
 def _mark(gain: Gain) -> Mark:
-    detail = " to ".join(dict.fromkeys(map(n.times, gain.bounds))) if gain.bounds else "no interval"
+    detail = n.span(gain.bounds, n.times) if gain.bounds else "no interval"
     return Mark(n.times(gain.estimate), detail, gain.answer, _TONES[gain.answer], gain.estimate, gain.bounds)

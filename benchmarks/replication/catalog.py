@@ -16,6 +16,8 @@ CHECKOUT = Project(ROOT, ROOT)
 MADE_UP = "made-up-jpegs"  # the name of the folder that stands in for an ImageNet-style one
 CIFAR_IMAGES = 50_000
 USUAL_ROUNDS, MOST_ROUNDS = 3, 5
+# Nokhwal's variants. The second takes the number of batches that are accumulated.
+ALL_OFF, ALL_ON = "amp=off accumulation=1 pin_memory=false", "amp=fp16 accumulation={} pin_memory=true"
 
 
 @cache

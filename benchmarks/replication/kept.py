@@ -49,6 +49,11 @@ class Kept(Frozen):
     profiled: tuple[str, ...] = ()  # a variant's name for each of its profiles
 
     @property
+    def is_as_published(self) -> bool:
+        """Whether it trained at full scale, on all the real data and from the real weights."""
+        return self.scale == "full" and not (self.sliced or self.timing_only)
+
+    @property
     def of_todays_size(self) -> bool:
         """Whether the study's file still trains on as many images. That of a user's own folder is not known."""
         today = study(sized_for_made_up(self.study), self.scale)

@@ -4,16 +4,16 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
 
 from replication import advice, untested
+from replication.catalog import ALL_OFF, ALL_ON
 from replication.kept import Kept, read_kept
-from replication.remarks import ALL_OFF, ALL_ON
 from replication.verdicts import Tested, Verdict, verdicts
 from windtunnel.report import claims
 from windtunnel.report import numbers as n
 from windtunnel.report.blocks import Forest
 from windtunnel.report.render.figures import to_png
+from windtunnel.study.verdicts.means import mean
 from windtunnel.system.files import write_atomically
 
 OPENING = """Windtunnel repeats five published experiments, to see which of their advice still pays. {tally}
@@ -147,7 +147,7 @@ def _hardware(runs: Sequence[Kept]) -> str:
 
 
 def _full_scale(kept: Sequence[Kept]) -> Iterator[str]:
-    runs = {one.study: one for one in kept if one.scale == "full" and not (one.sliced or one.timing_only)}
+    runs = {one.study: one for one in kept if one.is_as_published}
     rows, used = [], {}
     for study, variant, name, accuracy, hours in _FULL_SCALE_ROWS:
         trials = runs[study].trials if study in runs else ()
@@ -166,17 +166,16 @@ def _full_scale(kept: Sequence[Kept]) -> Iterator[str]:
         yield from map(_wrapped, ABOUT_VIT.split("\n\n"))
 
 
-def _mean_and_range(values: Sequence[float | None], write: Callable[[float], str]) -> str:
+def _mean_and_range(values: Sequence[float | None], write: Callable[[float | None], str]) -> str:
     known = [value for value in values if value is not None]
     spread = f" ({write(min(known))} to {write(max(known))})" if len(known) > 1 else ""
-    return write(fmean(known)) + spread if known else n.UNKNOWN
+    return write(mean(known)) + spread
 
 
 def _claim_row(verdict: Verdict, tested: Tested) -> list[str]:
     finding, kept, claim = tested.finding, tested.kept, verdict.claim
-    counts = sorted({row.train_samples for row in kept.trials if row.variant in claim.variants and row.train_samples})
-    counts = counts or list(kept.train_samples)
-    images = " to ".join(dict.fromkeys(n.whole(count) for count in (counts[0], counts[-1])))
+    counts = [row.train_samples for row in kept.trials if row.variant in claim.variants and row.train_samples]
+    images = n.span(counts or kept.train_samples, n.whole)
     marks = {
         "earlier size": not kept.of_todays_size,
         "a slice of the data": kept.sliced,

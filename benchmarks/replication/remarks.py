@@ -1,26 +1,25 @@
 """Sentences that put a source's gains into context, with figures from the trials that were kept for it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from statistics import fmean
+from collections.abc import Iterator, Sequence
 
+from replication.catalog import ALL_OFF, ALL_ON
 from replication.kept import Kept, Row
 from replication.verdicts import tested_by
 from windtunnel.report import numbers as n
 from windtunnel.report.claims import read
+from windtunnel.study.verdicts.means import mean
 
-# Nokhwal's variants. The second takes the number of batches that are accumulated.
-ALL_OFF, ALL_ON = "amp=off accumulation=1 pin_memory=false", "amp=fp16 accumulation={} pin_memory=true"
 _RESNET = "nokhwal-resnet50-cifar10"
 BUSY = 0.8  # below this utilization, the GPU waits for the host
 
 
 def on_full_training(runs: Sequence[Kept]) -> Iterator[str]:
     """Give the accuracy and memory of Nokhwal's ResNet-50 at full scale, and say if the host limits its rate."""
-    full = [kept for kept in runs if kept.scale == "full" and not (kept.sliced or kept.timing_only)]
+    full = [kept for kept in runs if kept.is_as_published]
     off, on = (_rows(full, _RESNET, variant) for variant in (ALL_OFF, ALL_ON.format(2)))
     if not (off and on):
         return
-    scores = [n.percent(fmean(row.accuracy for row in rows if row.accuracy is not None)) for rows in (on, off)]
+    scores = [n.percent(mean(row.accuracy for row in rows)) for rows in (on, off)]
     yield (
         f"[At full scale](#nokhwal-et-al-at-full-scale), ResNet-50 on CIFAR-10 scored {scores[0]} with all three on "
         f"and {scores[1]} with them off, and its peak GPU memory was {n.size(on[-1].peak_gpu_bytes)} against "
@@ -30,7 +29,7 @@ def on_full_training(runs: Sequence[Kept]) -> Iterator[str]:
     if busy_on and busy_off and max(busy_on) < BUSY:
         yield (
             "**Its GPU waits for the host**, so the gain follows the speed of the host's CPU. Over the rounds, GPU "
-            f"utilization was {_span(busy_on, n.share)} with them on, and {_span(busy_off, n.share)} with them off."
+            f"utilization was {n.span(busy_on, n.share)} with them on, and {n.span(busy_off, n.share)} with them off."
         )
     for kept in runs:
         if (kept.study, kept.scale) == (_RESNET, "brief"):
@@ -60,8 +59,9 @@ def on_slow_workers(runs: Sequence[Kept]) -> Iterator[str]:
     if in_memory and one_worker and half and full and 8 * max(one_worker) < min(in_memory):
         yield (
             "**On JPEG files, eight workers can't keep up with FP16**, so its gain follows the speed of the host's "
-            f"CPU. Over the rounds, one worker gave {_span(one_worker)} images/s. With eight, FP16 trained "
-            f"{_span(half)} and float32 {_span(full)}. On CIFAR-10, FP16 reaches {n.whole(round(max(in_memory)))}."
+            f"CPU. Over the rounds, one worker gave {_rate_span(one_worker)} images/s. With eight, FP16 trained "
+            f"{_rate_span(half)} and float32 {_rate_span(full)}. On CIFAR-10, FP16 reaches "
+            f"{n.whole(round(max(in_memory)))}."
         )
 
 
@@ -79,5 +79,5 @@ def _utilizations(rows: Sequence[Row]) -> list[float]:
     return [row.gpu_utilization_percent / 100 for row in rows if row.gpu_utilization_percent is not None]
 
 
-def _span(values: Sequence[float], write: Callable[[float], str] = lambda rate: n.whole(round(rate))) -> str:
-    return " to ".join(dict.fromkeys(map(write, (min(values), max(values)))))
+def _rate_span(rates: Sequence[float]) -> str:
+    return n.span([round(rate) for rate in rates], n.whole)

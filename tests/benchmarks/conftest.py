@@ -7,6 +7,7 @@ import pytest
 from builders import make_machine
 from classifier_plans import plan_for, planning_project  # noqa: F401
 from programs import ROOT
+from published_runs import bench, parts, said  # noqa: F401
 
 from windtunnel.config.choice import Attempt, StepTiming
 from windtunnel.system.project import Project
@@ -35,8 +36,8 @@ def made_up_gpu(benchmark, planning_project, monkeypatch):  # noqa: F811
             file.parent.mkdir(parents=True, exist_ok=True)
             file.touch()
         setup, step = 5 + 20 * is_cold + 40 * train.compile, 0.2 - 0.05 * (train.fused_kernels + train.compile)
-        parts = dict.fromkeys(("convolution_seconds", "own_kernel_seconds", "compilable_seconds"), step / 3)
-        timing = StepTiming(setup_seconds=setup, warm_up_seconds=1, step_seconds=step, **parts)
+        thirds = dict.fromkeys(("convolution_seconds", "own_kernel_seconds", "compilable_seconds"), step / 3)
+        timing = StepTiming(setup_seconds=setup, warm_up_seconds=1, step_seconds=step, **thirds)
         return Attempt(on=tuple(sorted(on)), seconds=setup + 2, timing=timing, filled_cache=is_cold)
 
     monkeypatch.delenv("CUDA_CACHE_PATH", raising=False)

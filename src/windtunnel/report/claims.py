@@ -48,8 +48,7 @@ def measured(finding: Finding) -> str:
     if len(readings) == 1:
         return what + read(claim, readings[0]) + part
     estimates = [reading.value.estimate or 0.0 for reading in readings]
-    ends = dict.fromkeys(value(claim, end) for end in (min(estimates), max(estimates)))
-    return what + " to ".join(ends) + (part or f" in {covered} cases")
+    return what + n.span(estimates, lambda end: value(claim, end)) + (part or f" in {covered} cases")
 
 
 def read(claim: Claim, reading: Reading) -> str:

@@ -1,6 +1,6 @@
 """Formats numbers, durations and sizes for the report and the terminal. Each function gives UNKNOWN for None."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from windtunnel.config import metric
 
@@ -89,6 +89,11 @@ def points(change: float | None, decimals: int = 2) -> str:
         return UNKNOWN
     text = f"{100 * change:+.{decimals}f}"
     return text[1:] if float(text) == 0 else text.replace("-", MINUS)
+
+
+def span(values: Sequence[float], write: Callable[[float], str]) -> str:
+    """The lowest and the highest as `a to b`, or just `a` if both are written alike."""
+    return " to ".join(dict.fromkeys(map(write, (min(values), max(values)))))
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
