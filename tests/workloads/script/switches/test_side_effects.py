@@ -15,7 +15,7 @@ import threading
 import types
 from array import array
 from contextlib import closing
-from operator import setitem
+from operator import iadd, setitem
 
 import fake_script_graphs
 import numpy as np
@@ -204,6 +204,24 @@ def test_a_write_to_shared_memory_is_stopped_before_it_happens():
     model = calling(lambda: setattr(flag, "value", 1))
     assert "uses shared memory" in lasting_effect(Call(model, (torch.ones(1, 4),), {}), model)
     assert flag.value == 0
+
+
+ARITHMETIC = {
+    "on the left": lambda table: table * 2,
+    "on the right": lambda table: 1 - table,
+    "in place": lambda table: iadd(table, 1),
+    "with a tensor": lambda table: torch.ones(1) + table,
+    "negation": lambda table: -table,
+    "comparison": lambda table: table > 0,
+}
+
+
+@pytest.mark.parametrize("kind", ARITHMETIC)
+def test_arithmetic_on_a_shared_array_is_explained_as_a_use_of_shared_memory(kind):
+    table = np.frombuffer(multiprocessing.RawArray("d", 1))
+    model = calling(lambda: ARITHMETIC[kind](table))
+    assert "uses shared memory" in lasting_effect(Call(model, (torch.ones(1, 4),), {}), model)
+    assert table[0] == 0
 
 
 def test_no_row_is_added_to_a_database():

@@ -29,7 +29,7 @@ from windtunnel.workloads.classifier.planning.code_digest import examine
 
 T = TypeVar("T")
 
-FEWEST_AUTO_STEPS = 1900  # that further GPUs must leave a run; docs/performance.md has the measurements
+FEWEST_AUTO_STEPS = 1900  # that further GPUs must leave a run; docs/clusters.md says how it was chosen
 
 
 @dataclass(frozen=True)

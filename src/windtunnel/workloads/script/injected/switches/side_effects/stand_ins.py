@@ -21,6 +21,9 @@ from windtunnel.workloads.script.injected.switches.nested import tensors_in
 from windtunnel.workloads.script.injected.switches.switch import patch
 
 _METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
+_PROTOCOLS = ("next", "iter", "len", "call", "enter", "exit", "setattr", "getitem", "setitem")
+_NUMERIC = ("neg", "abs", "invert", "lt", "le", "gt", "ge", "int", "float")
+_BINARY = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 
 
 @contextmanager
@@ -84,10 +87,6 @@ def _is_handle(kind: type) -> bool:
     return (issubclass(kind, Iterator) and kind not in weakref.ProxyTypes) or kind.__module__ == "_csv"
 
 
-def _forwarding(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
-
-
 class _StandIn:
     __slots__ = ("_real", "_refuse", "_thread")
 
@@ -100,9 +99,14 @@ class _StandIn:
             self._refuse()
         return getattr(self._real, name)
 
-    __next__, __iter__, __len__, __call__ = map(_forwarding, ("__next__", "__iter__", "__len__", "__call__"))
-    __enter__, __exit__, __setattr__ = map(_forwarding, ("__enter__", "__exit__", "__setattr__"))
-    __getitem__, __setitem__ = map(_forwarding, ("__getitem__", "__setitem__"))
-
     def __bool__(self) -> bool:
         return bool(self._real)
+
+
+def _forwarding(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
+
+
+# Python looks for special methods in the class, without asking `__getattr__`.
+for _name in (*_PROTOCOLS, *_NUMERIC, *(side + operator for operator in _BINARY for side in ("", "r", "i"))):
+    setattr(_StandIn, f"__{_name}__", _forwarding(f"__{_name}__"))
