@@ -13,6 +13,7 @@ from windtunnel.report import claims
 from windtunnel.report import numbers as n
 from windtunnel.report.blocks import Forest
 from windtunnel.report.render.figures import to_png
+from windtunnel.study.claims.findings import Finding
 from windtunnel.study.verdicts.means import mean
 from windtunnel.system.files import write_atomically
 
@@ -182,15 +183,31 @@ def _claim_row(verdict: Verdict, tested: Tested) -> list[str]:
         "timing only": kept.timing_only and claim.figure != "accuracy",
         "flagged as noisy": finding.reason.endswith("noisy."),
     }
-    run = [kept.scale, n.counted(tested.rounds, "round"), f"{images} images", *(mark for mark in marks if marks[mark])]
+    run = [kept.scale, _rounds(tested), f"{images} images", *(mark for mark in marks if marks[mark])]
     return [
         f"`{verdict.study}`",
         claim.text,
         claim.published,
-        claims.measured(finding),
+        claims.measured(finding) + _open_cases(finding),
         f"*{finding.outcome}*",
         ", ".join(run),
     ]
+
+
+def _rounds(tested: Tested) -> str:
+    """A claim's cases can differ in their rounds, as only an unresolved one gets more."""
+    finding = tested.finding
+    fewest = min((one.samples for one in finding.readings if not finding.claim.from_profiles), default=tested.rounds)
+    return f"{fewest} to " * (fewest < tested.rounds) + n.counted(tested.rounds, "round")
+
+
+def _open_cases(finding: Finding) -> str:
+    """The range of several estimates does not show why a claim is unresolved, so add the intervals that do."""
+    if finding.outcome != "unresolved" or len(finding.readings) == 1:
+        return ""
+    cases = [one for one in finding.readings if one.outcome == "unresolved" and one.samples > 1]
+    intervals = n.listed([claims.read(finding.claim, one) for one in cases])
+    return f"; {len(cases)} unresolved, at {intervals}" if cases else ""
 
 
 def _wrapped(text: str) -> str:

@@ -1,5 +1,6 @@
 """benchmarks/published.py: which trials and profiles it runs."""
 
+import re
 import shutil
 
 import pytest
@@ -56,6 +57,17 @@ def test_an_unresolved_claim_gets_up_to_five_rounds(bench, ratios, rounds, words
     bench.seconds = lambda variant, seed: 10 * ratios[seed] if variant == OFF else 10
     assert len(bench.run(RESNET)) == 2 * rounds
     assert words in bench.page
+
+
+def test_the_table_gives_the_interval_of_the_one_case_that_leaves_a_claim_unresolved(bench):
+    def seconds(variant, seed):
+        return (5, 20, 5, 20, 10)[seed] if variant.endswith("=32") else 10 if variant.endswith("=128") else 20
+
+    bench.seconds = seconds
+    bench.run("nicka-batch-size")
+    assert re.search(
+        r"in 3 cases; 1 unresolved, at 1\.00× \(0\.\d+× to .+?×\) \| \*unresolved\* \| brief, 3 to 5 rounds", bench.page
+    )
 
 
 @pytest.mark.parametrize(("ratios", "rounds"), [((1.0, 1.002, 0.998), 3), ((1.0, 1.01, 0.99, 1.0), 4)])
