@@ -75,7 +75,7 @@ def cell(share: float) -> Cell:
         return Cell("", "#ffffff", INK)
     depth = math.sqrt(share)
     background = "".join(f"{round(255 + depth * (full - 255)):02x}" for full in bytes.fromhex(DARKEST_CELL[1:]))
-    if share < 0.005:
+    if share <= 0.005:
         text = "<1"
     elif 0.995 <= share < 1:
         text = ">99"

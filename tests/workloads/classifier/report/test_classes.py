@@ -60,4 +60,5 @@ def test_class_names_reach_the_report_as_they_are():
 
 
 def test_a_cell_never_rounds_a_mistake_away():
-    assert [cell(share).text for share in (0, 0.001, 0.126, 0.999, 1)] == ["", "<1", "13", ">99", "100"]
+    shares = (0, 0.001, 0.005, 0.126, 0.995, 0.999, 1)
+    assert [cell(share).text for share in shares] == ["", "<1", "<1", "13", ">99", ">99", "100"]
