@@ -47,7 +47,8 @@ silent. Brackets hold 95% intervals. A run that is "timing only" has made-up ima
 A brief run trains one epoch, and tests only
 ratios. It gets up to two more rounds if a claim, or whether its advice pays, is unresolved after three. The intervals
 are [widened](statistics.md) for those further looks, for skewed noise and for the number of cases, which can make them
-several times as wide as Student's. A figure "in 3 cases" is the range of three estimates, and no interval."""
+several times as wide as Student's. A figure "in 3 cases" is the range of three estimates, and no interval.
+Verdicts use the unrounded bounds, so a bound that is shown as 1.05× may lie just above that limit."""
 ABOUT_SIZES = """The words "earlier size" mark a run on fewer images than the study has now, in which the wait for
 the first batch weighs more."""
 MEASURING = """`python benchmarks/published.py page` writes this page from the data in [`docs/published/`](published),
