@@ -108,6 +108,7 @@ def test_only_launches_that_share_a_warm_up_share_its_record(project):
 @pytest.mark.gpu
 def test_the_trials_of_a_study_find_the_record_of_its_first_launch(project):
     settings = ["study=single", "repeats=2", "data.name=digits", "model.name=resnet18", "measure.profile=false"]
+    settings.append("optim.lr=0.01")  # at the default of 0.1, this model's loss spikes on digits and may not recover
     trials = stages.train(make_plan(load_params(project, settings), probe(), project), project)
     assert [(trial.status, trial.accuracy > 0.9) for trial in trials] == [("ok", True)] * 2
     records = [WarmUpRecord.read(path) for path in kernel_cache.own_files(project) if path.suffix == ".json"]
