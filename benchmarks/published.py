@@ -42,6 +42,8 @@ log = logging.getLogger("windtunnel.published")
 
 
 def run(options: argparse.Namespace) -> None:
+    if not options.minutes > 0:
+        raise BadInput(f"--minutes must be above 0, not {options.minutes:g}. Leave it out to set no limit.")
     limit, project, machine = TimeLimit(60 * options.minutes), Project.here(), probe()
     if not (machine.gpus or options.dry):
         raise BadInput(

@@ -137,7 +137,12 @@ def test_a_variant_that_is_run_again_on_a_new_machine_brings_its_partners(bench)
 
 
 @pytest.mark.parametrize(
-    ("words", "why"), [(["speedups"], "not a published study"), ([RESNET, "--only=tuned"], "leaves no variant")]
+    ("words", "why"),
+    [
+        (["speedups"], "not a published study"),
+        ([RESNET, "--only=tuned"], "leaves no variant"),
+        ([RESNET, "--dry", "--minutes=-1"], "must be above 0"),
+    ],
 )
 def test_a_wrong_choice_is_refused_before_anything_runs(bench, words, why):
     with pytest.raises(BadInput, match=why):
