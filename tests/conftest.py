@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tarfile
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -212,6 +213,15 @@ def real_cifar(tmp_path_factory):
         return out
 
     return unpack
+
+
+@pytest.fixture
+def tune_results(tmp_path_factory):
+    """The folder of a real `tune` of the classifier on a GPU, without its report. It compares three batch sizes."""
+    folder = tmp_path_factory.mktemp("tune")
+    with tarfile.open(ROOT / "tests" / "formats" / "gpu-tune-results.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 @pytest.fixture(scope="module")

@@ -14,13 +14,15 @@ import psutil
 import pytest
 from builders import make_plan, make_trial, make_variant
 from folders import contents, put
-from programs import ROOT, call, environment, mlflow_runs, read, sets, stored
+from programs import call, environment, mlflow_runs, read, sets, stored
 
 from windtunnel.cli.tune import tune
 from windtunnel.cli.tuning.classifier import _confirm
 from windtunnel.config.load import load_params
 from windtunnel.config.params import Params
 from windtunnel.pipeline import stages
+from windtunnel.pipeline.report import write_report
+from windtunnel.study.results.folder import read_results
 from windtunnel.study.results.own_files import MANIFEST
 from windtunnel.system.project import Project
 from windtunnel.workloads.classifier.tune.candidates import ClassifierProbe
@@ -169,8 +171,11 @@ def test_tune_confirms_on_held_out_images_and_new_seeds_and_writes_overrides(fol
 
 
 @pytest.mark.slow
-def test_tune_without_a_finalist_leaves_no_old_report_and_hands_over_all_the_images(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "docs" / "example", out := tmp_path / "tuned")
+def test_tune_without_a_finalist_leaves_no_old_report_and_hands_over_all_the_images(
+    tune_results, tmp_path, monkeypatch
+):
+    shutil.copytree(tune_results, out := tmp_path / "tuned")
+    write_report(read_results(out), out)
     for mine in ("figures/mine.png", "trials/mine.json", "notes.txt"):
         (out / mine).write_text("mine")
     (tmp_path / "params.yaml").write_text("data: {name: digits, holdout: 0.2}\nmodel: {name: tiny}\n")

@@ -89,8 +89,8 @@ def test_the_first_releases_results_are_replaced_but_not_the_users_copies_of_the
     assert contents(released).keys() == contents(drafts[0]).keys() | own.keys() | {"figures/accuracy.2.png"}
 
 
-def test_a_folder_that_was_copied_without_its_manifest_is_recognised(drafts, tmp_path):
-    for number, source in enumerate((drafts[0], ROOT / "docs/example")):
+def test_a_folder_that_was_copied_without_its_manifest_is_recognised(drafts, tune_results, tmp_path):
+    for number, source in enumerate((drafts[0], ROOT / "docs/example", tune_results)):
         copy = shutil.copytree(source, tmp_path / str(number), ignore=shutil.ignore_patterns(".*", "traces"))
         assert our_files(copy).keys() == contents(copy).keys()
 

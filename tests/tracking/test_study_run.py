@@ -76,8 +76,8 @@ def test_an_unresolved_speed_up_never_stands_alone(report):
     assert f"| new | old | {mark.value[:-1]}x unresolved ({mark.detail}), noisy |" in described(run)
 
 
-def test_the_answer_names_the_winner_although_the_figures_are_the_references():
-    results = read_results(ROOT / "docs" / "example")
+def test_the_answer_names_the_winner_although_the_figures_are_the_references(tune_results):
+    results = read_results(tune_results)
     best = results.summary.variant(results.summary.best)
     row = metrics(results.plan.model_copy(update={"own": "start"}), results.summary)
     assert (row["variant"], row["speedup"], row["time_verdict"]) == ("start", 1, "reference")

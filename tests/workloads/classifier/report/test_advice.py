@@ -2,7 +2,6 @@
 
 import pytest
 from builders import make_plan, make_variant
-from programs import ROOT
 from report.samples import TUNED, profile_of, results_of, rounds_of
 
 from windtunnel.pipeline.report import describe
@@ -53,7 +52,7 @@ def test_a_loss_at_another_image_size_does_not_count():
     assert set(withdrawn(results_of(make_plan([own, other, rival]), trials, profiles))) == {"own"}
 
 
-def test_the_example_suggests_no_batch_of_1024_or_more():
-    reasons = withdrawn(read_results(ROOT / "docs" / "example"))
+def test_a_real_run_that_lost_accuracy_at_1024_suggests_no_such_batch(tune_results):
+    reasons = withdrawn(read_results(tune_results))
     assert set(reasons) == {"batch-512", "batch-1024"}
     assert all(reason.endswith("an effective batch of 1,024.") for reason in reasons.values())

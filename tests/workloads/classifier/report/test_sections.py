@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 from builders import make_observed, make_plan, make_variant
-from programs import ROOT
 from report.samples import SAMPLES, results_of, rounds_of, simple, thinned
 
 from windtunnel.pipeline.report import describe
@@ -122,8 +121,8 @@ def test_each_share_of_the_data_gets_five_charts_and_two_peaks_with_gaps():
     assert "**1 512 x1 and 0.1 512 x1:** No point: it ran out of memory." in to_markdown(describe(results))
 
 
-def test_a_variant_that_the_sweeps_leave_out_is_named():
-    page = to_markdown(describe(read_results(ROOT / "docs" / "example")))
+def test_a_variant_that_the_sweeps_leave_out_is_named(tune_results):
+    page = to_markdown(describe(read_results(tune_results)))
     assert re.findall(r"\*\*(.*):\*\* Not in these charts", page) == ["start"]
 
 
