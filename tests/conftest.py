@@ -58,8 +58,9 @@ def has_gpu():
     return torch.cuda.is_available()
 
 
-def pytest_configure():
-    """Before anything imports Triton: without a GPU, the kernels run in its interpreter."""
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("taking_turns")
+    # Before anything imports Triton: without a GPU, the kernels run in its interpreter.
     if not Path("/dev/nvidiactl").exists() or not has_gpu():
         os.environ["TRITON_INTERPRET"] = "1"
 

@@ -1,10 +1,11 @@
-"""Profiles loops whose bottleneck is known. Run these alone, as other work on the GPU would change it."""
+"""Profiles loops whose bottleneck is known. No other test runs meanwhile, as work on the GPU would change it."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from observed_runs import observe
+from taking_turns import alone
 
 from windtunnel.measure.probe import probe
 from windtunnel.workloads.script.injected.protocol import RunFolder
@@ -25,7 +26,7 @@ BOTTLENECKS = {
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(tmp_path_factory, pytestconfig):
     """A future for each case, so that one which fails does not hide the others."""
     folder, cases = tmp_path_factory.mktemp("bottlenecks"), [*BOTTLENECKS, "own_cuda_graph"]
 
@@ -34,7 +35,7 @@ def runs(tmp_path_factory):
         limits = {"stop_after_seconds": 0.4, "stop_after_steps": MOST_TIMED_STEPS}
         return observe(folder, *command, on_gpu=True, seed=0, profile=case in BOTTLENECKS, **limits)
 
-    with ThreadPoolExecutor(len(cases)) as pool:
+    with alone(pytestconfig), ThreadPoolExecutor(len(cases)) as pool:
         return {case: pool.submit(run, case) for case in cases}
 
 
